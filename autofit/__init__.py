@@ -1,0 +1,1 @@
+"""Make a JAX training step fit in accelerator memory."""
