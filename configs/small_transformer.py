@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from flax.training.train_state import TrainState
 
-budget = "128MiB"
-batch_size = 32
+budget = "256MiB"
+batch_size = 96
 
 DEPTH, WIDTH, HEADS, LENGTH, VOCAB = 3, 64, 4, 256, 128
 

@@ -1,0 +1,1 @@
+"""The models, hand-written baselines and measurements behind the benchmark and the on-device check."""

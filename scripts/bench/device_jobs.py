@@ -1,0 +1,162 @@
+"""The measurements of the on-device check. Each starts JAX, so each is run in a process of its own."""
+
+import dataclasses
+import os
+import re
+import resource
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+import autofit
+from autofit import targets
+from bench.comparing import gradient, relative_error
+from bench.compiling import compile_attached, compiled_bytes, lower_for, tree_bytes
+from bench.recipes import PER_BLOCK, UNTOUCHED, Recipe, make_step
+from bench.timing import best_seconds
+from bench.workloads import Workload
+
+
+class Device(NamedTuple):
+    kind: str
+    platform: str
+    target: str
+    capacity_bytes: int
+    pool_bytes: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    """One way to run the step, with what was measured of it.
+
+    Attributes:
+      method: A hand recipe, or autofit's plan.
+      rival: For a plan, the name of the hand recipe whose memory was its budget.
+      error: The relative difference of its gradient from the untouched step's.
+    """
+
+    name: str
+    method: "Recipe | autofit.Plan"
+    rival: str | None
+    attached_bytes: int
+    seconds: float
+    error: float
+
+
+def describe() -> Device:
+    device, target = jax.devices()[0], targets.resolve("auto")
+    return Device(device.device_kind, target.platform, target.name, target.capacity_bytes, target.limit_bytes)
+
+
+def compare(workload: Workload, rounds: int) -> list[Candidate]:
+    """Runs the untouched step, two hand recipes, and autofit within the memory of each of those two."""
+    shapes, rivals = workload.shapes(workload.batch_size), (PER_BLOCK, Recipe(slices=4))
+    steps: dict[str, Callable[..., Any]] = {}
+    facts: dict[str, tuple[Recipe | autofit.Plan, str | None, int]] = {}
+    for recipe in (UNTOUCHED, *rivals):
+        steps[str(recipe)] = executable = _compile(workload, recipe)
+        facts[str(recipe)] = recipe, None, compiled_bytes(executable)
+    for rival in map(str, rivals):
+        name = f"autofit within {rival}"
+        steps[name] = fitted = autofit.fit_memory(budget=facts[rival][2])(make_step(workload))
+        report = fitted.tune(*shapes)
+        facts[name] = report.plan, rival, report.peak_bytes
+
+    args = workload.arrays(workload.batch_size)
+    expected = gradient(steps[str(UNTOUCHED)], *args)
+    errors = {name: relative_error(gradient(step, *args), expected) for name, step in steps.items()}
+    seconds = best_seconds(steps, *args, rounds)
+    return [Candidate(name, *facts[name], seconds[name], errors[name]) for name in steps]
+
+
+def compile_only_bytes(workload: Workload, candidates: list[Candidate], target: str) -> dict[str, int]:
+    """What a machine without the device would have been told."""
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    jax.config.update("jax_platforms", "cpu")
+    # On a CPU the attached compiler is the same one, and its cached executables save time.
+    jax.config.update("jax_enable_compilation_cache", target == "cpu")
+    shapes, found = workload.shapes(workload.batch_size), {}
+    for candidate in candidates:
+        if isinstance(candidate.method, Recipe):
+            lowered = lower_for(target, make_step(workload, candidate.method), shapes)
+        else:
+            lowered = autofit.apply(make_step(workload), candidate.method, target=target).lower(*shapes)
+        found[candidate.name] = targets.measure(lowered)[0].total
+    return found
+
+
+def real_peak_bytes(workload: Workload, method: "Recipe | autofit.Plan") -> int | None:
+    """The allocator's peak over two steps, or None if an earlier peak, such as the autotuner's, hides it.
+
+    The executable should come from JAX's compilation cache, so that no autotuner runs. The CPU's allocator
+    keeps no statistics: there this is the arguments plus the rise in resident memory.
+    """
+    executable = _compile(workload, method)
+    state, batch = jax.block_until_ready(workload.arrays(workload.batch_size))
+    device = jax.devices()[0]
+    on_cpu = device.platform == "cpu"
+
+    def peak() -> int:
+        return _process_bytes("VmHWM") if on_cpu else device.memory_stats()["peak_bytes_in_use"]
+
+    unrelated = _process_bytes("VmRSS") - tree_bytes((state, batch)) if on_cpu else 0
+    before = peak()
+    for _ in range(2):
+        state, _ = jax.block_until_ready(executable(state, batch))
+    return peak() - unrelated if peak() > before else None
+
+
+def overflow_untouched(workload: Workload, capacity_bytes: int) -> str | None:
+    """Runs the untouched step, and returns the first line of its out-of-memory error, if it has one."""
+    args = jax.block_until_ready(workload.arrays(workload.batch_size))
+    try:
+        executable = _compile(workload, UNTOUCHED)
+        _limit_cpu_memory(capacity_bytes)
+        jax.block_until_ready(executable(*args))
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if not re.search("RESOURCE_EXHAUSTED|[Oo]ut of memory", str(error)):
+            raise
+        return str(error).splitlines()[0]
+    return None
+
+
+def overflow_fitted(workload: Workload, capacity_bytes: int) -> dict[str, Any]:
+    """Trains the same step for a few updates under the decorator."""
+    state, batch = workload.arrays(workload.batch_size)
+    # A process needs room beside the step. On an accelerator, autofit's default budget is under test.
+    budget = capacity_bytes // 2 if jax.default_backend() == "cpu" else "auto"
+    step = autofit.fit_memory(budget=budget)(make_step(workload))
+    report = step.tune(state, batch)
+    _limit_cpu_memory(capacity_bytes)
+    losses = []
+    for _ in range(3):
+        state, loss = step(state, batch)
+        losses.append(float(loss))
+    return {
+        "plan": str(report.plan),
+        "compiles": report.compiles,
+        "peak_bytes": report.peak_bytes,
+        "budget_bytes": report.budget_bytes,
+        "losses": losses,
+    }
+
+
+def _compile(workload: Workload, method: "Recipe | autofit.Plan") -> jax.stages.Compiled:
+    shapes = workload.shapes(workload.batch_size)
+    if isinstance(method, Recipe):
+        return compile_attached(make_step(workload, method).lower(*shapes))
+    return autofit.apply(make_step(workload), method).lower(*shapes).compile()
+
+
+def _limit_cpu_memory(capacity_bytes: int) -> None:
+    """Makes a CPU stand in for a small device, by letting this process allocate only so much more."""
+    if jax.default_backend() == "cpu":
+        _, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        resource.setrlimit(resource.RLIMIT_DATA, (_process_bytes("VmData") + capacity_bytes, hard))
+
+
+def _process_bytes(field: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(1024 * int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))

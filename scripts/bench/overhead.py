@@ -1,0 +1,31 @@
+"""What a call of a fitted step costs over `jax.jit`, on a step with many leaves and almost no work."""
+
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+
+import autofit
+from bench.compiling import cold_plan_cache
+from bench.results import Row
+from bench.settings import Settings, run_here
+from bench.timing import best_seconds
+
+TABLE = "Call overhead"
+LEAVES = 1000
+
+
+def _step(state: dict[str, jax.Array], x: jax.Array) -> tuple[dict[str, jax.Array], jax.Array]:
+    return {name: leaf + x for name, leaf in state.items()}, x.sum()
+
+
+def run(settings: Settings) -> Iterator[Row]:
+    if settings.hand_only:
+        return
+    jitted = jax.jit(_step, donate_argnums=0)
+    steps = {"jit": jitted, "fitted": autofit.fit_memory(budget="1GiB")(jitted)}
+    state = {f"leaf_{i}": jnp.zeros(4) for i in range(LEAVES)}
+    with cold_plan_cache():
+        seconds = best_seconds(steps, state, jnp.ones(4), rounds=4 * settings.rounds, calls=20)
+    figures = {f"{name} ms": 1e3 * value for name, value in seconds.items()}
+    yield Row(TABLE, {"leaves": LEAVES}, figures | {"ratio": seconds["fitted"] / seconds["jit"]}, run_here())

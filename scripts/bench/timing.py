@@ -1,0 +1,45 @@
+"""Times several steps side by side on a noisy machine."""
+
+import ctypes
+import math
+import platform
+import time
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+import jax
+
+Name = TypeVar("Name", bound=Hashable)
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def pool_host_memory() -> None:
+    """Makes glibc keep freed memory, as an accelerator's pool does. Call it before JAX starts its threads.
+
+    Otherwise a CPU step faults in all its temporaries anew on every call, which costs more than remat does
+    and makes whichever step is smallest look fastest.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def best_seconds(
+    steps: Mapping[Name, Callable[..., Any]], state: Any, batch: Any, rounds: int, calls: int = 1
+) -> dict[Name, float]:
+    """Returns each step's least time per call.
+
+    Every round runs every step, so that a slow spell of the machine falls on all of them. A first round warms
+    up and is not counted. The steps map `(state, batch)` to `(state, anything)` and may donate the state.
+    """
+    best = dict.fromkeys(steps, math.inf)
+    for round_number in range(rounds + 1):
+        for name, step in steps.items():
+            start = time.perf_counter()
+            for _ in range(calls):
+                state, _ = step(state, batch)
+            jax.block_until_ready(state)
+            if round_number:
+                best[name] = min(best[name], (time.perf_counter() - start) / calls)
+    return best

@@ -1,0 +1,45 @@
+"""Calls autofit on a workload, and turns its reports into rows."""
+
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import autofit
+from autofit import graph
+from bench.compiling import cold_plan_cache
+from bench.recipes import make_step
+from bench.results import Row
+from bench.workloads import Workload
+
+COMPILES = "Compiles"
+ESTIMATES = "Memory estimate against the compiler"
+
+
+@functools.cache
+def search_largest(workload: Workload, target: str, budget: int, precision: str) -> "autofit.Report":
+    """autofit's largest batch for the untouched step, from an empty plan cache. Sections share the answer."""
+    config = types.SimpleNamespace(train_step=make_step(workload), example_args=workload.shapes)
+    with cold_plan_cache():
+        return autofit.search(config, budget=budget, target=target, batch_size="max", precision=precision)
+
+
+def count_flops(step: Callable[..., Any], args: Any) -> float:
+    return graph.flops(graph.trace(step, *args))
+
+
+def evidence(report: "autofit.Report", mode: str, case: str, target: str) -> Iterator[Row]:
+    """What a tuning cost, and how well the memory model foresaw its first two compiles."""
+    seconds = {"compile s": report.compile_seconds, "planning s": report.planning_seconds}
+    where = {"mode": mode, "case": case, "target": target}
+    yield Row(COMPILES, where, {"compiles": report.compiles, **seconds}, "counted and timed on the host")
+    if mode == "warm cache" or not report.probes:
+        return
+    first, *later = report.probes
+    errors = {
+        "error before, %": 100 * (first.model_bytes / first.peak_bytes - 1),
+        "error after one compile, %": 100 * (later[0].predicted_bytes / later[0].peak_bytes - 1)
+        if later
+        else None,
+    }
+    yield Row(ESTIMATES, where, errors, "estimated bytes against compiled bytes")
