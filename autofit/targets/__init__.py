@@ -3,14 +3,15 @@
 from autofit.targets._allowance import GPU_MARGIN_BYTES, Allowance, usable
 from autofit.targets._catalog import CatalogRow, catalog
 from autofit.targets._compilers import Compiler, cuda_compiler, tpu_compiler
-from autofit.targets._host import Card, CardUser, has_tpu, nvidia_card_users, nvidia_cards
+from autofit.targets._host import Card, CardUser, has_tpu, nvidia_card_users, nvidia_cards, package_version
 from autofit.targets._memory import Memory, measure
 from autofit.targets._names import MAX_DEVICES, parse_name
-from autofit.targets._pool import FRACTION_VARIABLES, pool_fraction
+from autofit.targets._pool import DEFAULT_FRACTION, FRACTION_VARIABLES, pool_fraction
 from autofit.targets._process import prepare_process
 from autofit.targets._target import Target, resolve
 
 __all__ = [
+    "DEFAULT_FRACTION",
     "FRACTION_VARIABLES",
     "GPU_MARGIN_BYTES",
     "MAX_DEVICES",
@@ -27,6 +28,7 @@ __all__ = [
     "measure",
     "nvidia_card_users",
     "nvidia_cards",
+    "package_version",
     "parse_name",
     "pool_fraction",
     "prepare_process",

@@ -2,10 +2,10 @@
 
 import os
 import shutil
-from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
+from autofit.targets._host import package_version
 from autofit.targets._specs import Spec, Tpu
 
 _OLDEST_CAPABILITY_IN_CUDA_13 = (7, 5)
@@ -36,7 +36,7 @@ def compiler_for(spec: Spec) -> Compiler:
     if compiler.cuda_major == 12 or spec.chip.architecture.capability >= _OLDEST_CAPABILITY_IN_CUDA_13:
         return compiler
     install = _cuda_install(12)
-    if _version("jax-cuda13-plugin"):
+    if package_version("jax-cuda13-plugin"):
         install = f"pip uninstall jax-cuda13-plugin jax-cuda13-pjrt && {install}"
     return Compiler(False, "it needs CUDA 12, as CUDA 13's ptxas does not support this card", install, 12)
 
@@ -45,7 +45,7 @@ def tpu_compiler() -> Compiler:
     """Returns the state of libtpu."""
     install = f'pip install "jax[tpu]{_pin("jax")}"'
     path = os.environ.get("TPU_LIBRARY_PATH", "")
-    if version := _version("libtpu") or _version("libtpu-nightly"):
+    if version := package_version("libtpu") or package_version("libtpu-nightly"):
         return Compiler(True, f"libtpu {version}", install)
     if os.path.isfile(path):
         return Compiler(True, f"libtpu at {path}", install)
@@ -56,7 +56,7 @@ def cuda_compiler() -> Compiler:
     """Returns the state of JAX's CUDA plugin, and of the assembler that it calls."""
     for major in _NVCC_PACKAGES:
         plugin = f"jax-cuda{major}-plugin"
-        if not (version := _version(plugin)):
+        if not (version := package_version(plugin)):
             continue
         if _has_ptxas(major):
             return Compiler(True, f"{plugin} {version}", _cuda_install(major), major)
@@ -71,7 +71,7 @@ def cuda_compiler() -> Compiler:
 def _has_ptxas(major: int) -> bool:
     roots = [os.environ.get("CUDA_ROOT"), os.environ.get("CUDA_HOME"), "/usr/local/cuda", "/opt/cuda"]
     return bool(
-        _version(_NVCC_PACKAGES[major])
+        package_version(_NVCC_PACKAGES[major])
         or shutil.which("ptxas")
         or "xla_gpu_cuda_data_dir" in os.environ.get("XLA_FLAGS", "")
         or any(root and os.path.isfile(Path(root, "bin", "ptxas")) for root in roots)
@@ -83,12 +83,5 @@ def _cuda_install(major: int) -> str:
 
 
 def _pin(package: str) -> str:
-    version = _version(package)
+    version = package_version(package)
     return f"=={version}" if version else ""
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None

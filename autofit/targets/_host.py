@@ -4,6 +4,7 @@ import csv
 import os
 import shutil
 import subprocess
+from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,6 +45,14 @@ def host_memory_bytes() -> int:
         physical = _ASSUMED_MEMORY_BYTES
     limits = [_read(path) for path in _cgroup_limit_files()]
     return min([physical, *(int(limit) for limit in limits if limit.isdecimal())])
+
+
+def package_version(package: str) -> str | None:
+    """Returns an installed distribution's version, without importing it."""
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def has_tpu() -> bool:
