@@ -31,7 +31,7 @@ from bench.isolation import JobError, isolated
 from bench.models import ViT
 from bench.results import GIB, MIB
 from bench.workloads import Workload
-from rich.table import Table
+from rich.table import Column, Table
 
 TIME_LIMIT_SECONDS = 460
 SMALL_CAPACITY_BYTES = 256 * MIB
@@ -65,7 +65,7 @@ class Verification:
 
 def choose_workload(device: Device, small: bool) -> Workload:
     if small:
-        return Workload(ViT(2, 32, heads=4, patch=2, classes=10), (32, 32, 3), (), 16)
+        return Workload(ViT(1, 32, heads=4, patch=2, classes=10), (32, 32, 3), (), 16)
     # The untouched step takes about 0.3 GiB an example, so this leaves it well inside the pool.
     batch_size = 4 * max(1, device.capacity_bytes // (5 * GIB))
     return Workload(ViT(4, 1024), (384, 384, 3), (), batch_size)
@@ -169,7 +169,9 @@ def show(record: dict[str, Any]) -> None:
     }
     if "steps" in record:
         title = f"{record['device']['kind']}, JAX {record['jax']}, batch {record['batch_size']}"
-        table = Table("step", *(heading for heading, _, _ in columns.values()), title=title)
+        table = Table(
+            Column("step", overflow="fold"), *(heading for heading, _, _ in columns.values()), title=title
+        )
         for name, figures in record["steps"].items():
             cells = (
                 "-" if figures.get(key) is None else format(figures[key] * scale, spec)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from bench.workloads import Batch, State
@@ -12,7 +11,7 @@ from bench.workloads import Batch, State
 
 def gradient(step: Callable[..., Any], state: State, batch: Batch) -> np.ndarray:
     """The flattened gradient that a step applies to an initial state, which is left intact."""
-    state, _ = step(jax.tree.map(jnp.copy, state), batch)
+    state, _ = step(jax.device_put(jax.tree.map(np.array, state)), batch)
     return np.concatenate([np.asarray(x, np.float64).ravel() for x in jax.tree.leaves(state.opt_state)])
 
 

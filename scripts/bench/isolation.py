@@ -20,7 +20,9 @@ class JobError(Exception):
 
 def isolated(deadline: float, fn: Callable[..., Result], *args: Any) -> Result:
     """Returns `fn(*args)` once its process has ended. The deadline is on the `time.monotonic` clock."""
-    context = multiprocessing.get_context("spawn")
+    # Jobs are forked from a server that has only imported these. That starts no backend.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["jax", "flax.linen", "optax", "autofit"])
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_serve, args=(sender, fn, args))
     process.start()

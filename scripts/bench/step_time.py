@@ -25,9 +25,9 @@ def run(settings: Settings) -> Iterator[Row]:
 def _recipes(workload: Workload) -> list[Recipe]:
     recipes = [UNTOUCHED, *map(Recipe, POLICIES)]
     if workload.splittable:
-        for slices in (2, 4, 8, 16):
-            recipes += [Recipe(slices=slices), Recipe(slices=slices, optax_microbatch=True)]
-        recipes += [Recipe(PER_BLOCK.policy, slices) for slices in (4, 16)]
+        recipes += [Recipe(slices=slices) for slices in (2, 4, 8, 16)]
+        for slices in (4, 16):
+            recipes += [Recipe(slices=slices, optax_microbatch=True), Recipe(PER_BLOCK.policy, slices)]
     return recipes
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from bench.models import Decoder, Network, StateSpaceModel, UNet, ViT
@@ -42,34 +43,48 @@ class Workload:
     def with_depth(self, depth: int) -> "Workload":
         return dataclasses.replace(self, network=self.network.clone(depth=depth))
 
-    def arrays(self, batch_size: int) -> tuple[State, Batch]:
-        """The step's arguments, the same on every call."""
-        return jax.jit(self._state)(), self._batch(batch_size)
-
     def shapes(self, batch_size: int) -> tuple[State, Batch]:
         """The step's arguments as `ShapeDtypeStruct`s."""
-        return self._state_shapes, jax.eval_shape(lambda: self._batch(batch_size))
+        return self._state_shapes, self._batch_shapes(batch_size)
+
+    def arrays(self, batch_size: int) -> tuple[State, Batch]:
+        """The step's arguments, the same on every call.
+
+        NumPy draws them, so that nothing is compiled and the device holds no more than the result.
+        """
+        rng, classes = np.random.default_rng(0), self.network.classes
+
+        def draw(x: jax.ShapeDtypeStruct) -> np.ndarray:
+            if x.dtype == bool:
+                return np.arange(x.shape[1]) < np.linspace(x.shape[1], 1, len(x))[:, None]
+            if x.dtype == np.int32:
+                return rng.integers(classes, size=x.shape, dtype=np.int32)
+            return rng.standard_normal(x.shape, np.float32)
+
+        def weight(path: jax.tree_util.KeyPath, x: jax.ShapeDtypeStruct) -> np.ndarray:
+            return 0.02 * draw(x) + np.float32(path[-1].key == "scale")
+
+        state, batch = self.shapes(batch_size)
+        at_rest = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), (state.opt_state, state.step))
+        params = jax.tree.map_with_path(weight, state.params)
+        return jax.device_put((State(params, *at_rest), jax.tree.map(draw, batch)))
 
     @functools.cached_property
     def _state_shapes(self) -> State:
-        return jax.eval_shape(self._state)
+        def init(inputs: jax.Array) -> State:
+            params = self.network.init(jax.random.key(0), inputs)
+            return State(params, OPTIMIZER.init(params), jnp.zeros((), jnp.int32))
 
-    def _state(self) -> State:
-        params = self.network.init(jax.random.key(0), self._batch(1)["inputs"])
-        return State(params, OPTIMIZER.init(params), jnp.zeros((), jnp.int32))
+        return jax.eval_shape(init, self._batch_shapes(1)["inputs"])
 
-    def _batch(self, size: int) -> Batch:
-        input_key, label_key = jax.random.split(jax.random.key(1))
-        shape, classes = (size, *self.input_shape), self.network.classes
-        if isinstance(self.network, Decoder):
-            inputs = jax.random.randint(input_key, shape, 0, classes)
-        else:
-            inputs = jax.random.normal(input_key, shape)
-        labels = jax.random.randint(label_key, (size, *self.label_shape), 0, classes)
-        batch = {"inputs": inputs, "labels": labels}
+    def _batch_shapes(self, size: int) -> Batch:
+        dtype = jnp.int32 if isinstance(self.network, Decoder) else jnp.float32
+        batch = {
+            "inputs": jax.ShapeDtypeStruct((size, *self.input_shape), dtype),
+            "labels": jax.ShapeDtypeStruct((size, *self.label_shape), jnp.int32),
+        }
         if self.padded:
-            length = self.label_shape[0]
-            batch["mask"] = jnp.arange(length) < jnp.linspace(length, 1, size)[:, None]
+            batch["mask"] = jax.ShapeDtypeStruct((size, *self.label_shape), bool)
         return batch
 
 
@@ -82,7 +97,7 @@ LARGE = {
     "unet": Workload(UNet(3, 64), (256, 256, 3), (256, 256), 32),
 }
 
-# Sized so that a step takes a few tenths of a second on a CPU.
+# Sized so that a step takes a tenth or two of a second on a CPU.
 SMALL = {
     "vit": Workload(ViT(4, 64, heads=4, patch=4, classes=10), (48, 48, 3), ()),
     "decoder": Workload(Decoder(4, 64, heads=4, classes=512), (128,), (128,)),
