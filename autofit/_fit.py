@@ -1,0 +1,155 @@
+"""`fit_memory`: a step that tunes itself for each signature."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar, overload
+
+import jax
+from absl import logging
+
+from autofit._errors import DoesNotFitError
+from autofit._out_of_memory import explain_failure, is_out_of_memory, may_retry
+from autofit._plan import Plan, Precision
+from autofit._results import Probe
+from autofit._settings import Settings
+from autofit._summary import summarise
+from autofit._wrapper import Program, Wrapper
+from autofit.capture import Call, Captured
+from autofit.graph import compat
+from autofit.planner import Goal, Peers, Prober, Subject, estimate_only, tune
+from autofit.report import Report
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_MANY_TUNINGS = 8
+_RETRIES, _TIGHTER = 3, 0.85
+
+
+class FittedStep(Wrapper[P, R]):
+    """What `fit_memory` returns: call it as the step, or use `tune` and `lower`."""
+
+    def __init__(self, step: Callable[P, R], settings: Settings, donate: Any = None) -> None:
+        super().__init__(step, donate)
+        self._settings = settings
+        self._chosen: dict[Any, Plan] = {}  # By graph, so that each device's thread finds the same plan.
+        self._probes: list[Probe] = []
+        self._ceiling = float("inf")  # Lowered when the device runs out of memory despite a plan.
+
+    def tune(self, *args: Any, **kwargs: Any) -> Report:
+        """Chooses the plan for these arguments, which may be `ShapeDtypeStruct`s. Runs nothing.
+
+        Raises:
+          DoesNotFitError: If no plan fits the budget.
+        """
+        report = self._inspect(args, kwargs).report
+        assert report is not None
+        return report
+
+    def _is_complete(self, program: Program) -> bool:
+        return program.report is not None
+
+    def _known_plan(self, subject: Subject) -> Plan | None:
+        return self._chosen.get(subject.captured.fingerprint)
+
+    def _plan(self, call: Call, captured: Captured, purpose: str) -> Program:
+        start, settings, peers = time.perf_counter(), self._settings, Peers(captured.devices)
+        subject = Subject(captured, settings.resolve(captured))
+        budget = min(peers.together(lambda: min(settings.allowance(subject.target).bytes, self._ceiling)))
+        goal = Goal(settings.precision, self._step.batch_axes(call, settings.batch_axes))
+        subject.graph.check_axes(goal.batch_axes)
+        prober = Prober(budget, peers, self._probes)
+        if purpose == "transform" and compat.has_named_axes():
+            return Program(subject, estimate_only(subject, goal, prober))
+
+        probe = tune(subject, goal, prober, executable=True, known=self._known_plan(subject))
+        report = summarise(subject, probe, prober, settings, time.perf_counter() - start)
+        if self._chosen.get(captured.fingerprint) != probe.plan:
+            self._announce(report)
+        self._chosen[captured.fingerprint] = probe.plan
+        self._probes += prober.probes
+        built = prober.built(subject, probe.plan)
+        assert built is not None
+        return Program(
+            subject, probe.plan, report, built.lowered, built.compiled if subject.target.attached else None
+        )
+
+    def _announce(self, report: Report) -> None:
+        for note in report.notes:
+            self._say_once(f"autofit: {note}")
+        logging.info("autofit: %s", report.headline())
+        if len(self._chosen) + 1 >= _MANY_TUNINGS:
+            self._say_once(
+                f"autofit: {self._step.name} has been tuned for {_MANY_TUNINGS} different signatures, and each "
+                "costs compiles. Pad the inputs to a few fixed shapes, and pass changing numbers as arrays."
+            )
+
+    def _execute(self, program: Program, call: Call) -> Sequence[Any]:
+        retries = _RETRIES
+        while True:
+            try:
+                return super()._execute(program, call)
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                if (
+                    not is_out_of_memory(error)
+                    or program.report is None
+                    or not program.subject.target.attached
+                ):
+                    raise
+                captured, report = program.subject.captured, program.report
+                failure = explain_failure(captured, call, report)
+                if not retries or not may_retry(captured, call):
+                    raise failure from error
+                logging.warning("autofit: %s\nRetrying with a tighter plan.", failure)
+                retries -= 1
+                with self._lock:
+                    self._ceiling = int(_TIGHTER * report.peak_bytes)
+                    self._chosen.pop(captured.fingerprint, None)
+                    try:
+                        vars(program).update(vars(self._plan(call, captured, "run")))
+                    except DoesNotFitError:
+                        self._ceiling = float("inf")
+                        raise failure from error
+
+
+@overload
+def fit_memory(budget: Callable[P, R], /) -> FittedStep[P, R]: ...
+@overload
+def fit_memory(
+    budget: int | str = "auto",
+    *,
+    target: str = "auto",
+    precision: Precision = "exact",
+    donate: int | str | Sequence[int | str] | None = None,
+    reserve: int | str = 0,
+    batch_axes: Any = None,
+) -> Callable[[Callable[P, R]], FittedStep[P, R]]: ...
+def fit_memory(
+    budget: Any = "auto",
+    *,
+    target: str = "auto",
+    precision: Precision = "exact",
+    donate: Any = None,
+    reserve: int | str = 0,
+    batch_axes: Any = None,
+) -> Any:
+    """Makes a training step fit in memory, with the fastest plan that the target's compiler confirms.
+
+    Put it above `jax.jit`, `pmap`, `nnx.jit` or `eqx.filter_jit`, or on a bare function. The step tunes
+    once for each signature of its arguments, and one that already fits is left as it is.
+
+    Args:
+      budget: Memory per device: bytes, a size such as "80GiB", a share such as "90%", or "auto".
+      target: "auto" for the attached device, "cpu", or a name such as "h100" or "tpu-v5e:64".
+      precision: "exact" keeps results equal up to rounding. "allow-bf16" lets the planner use bfloat16,
+        and "bf16" makes it.
+      donate: Positions or names of further arguments to donate. The caller's arrays are then deleted.
+      reserve: Memory to leave free for everything other than this step.
+      batch_axes: The axis to split, like `vmap`'s `in_axes` or by name, as in `{"batch": 0}`. By default
+        autofit picks one.
+
+    Raises:
+      DoesNotFitError: At the first call, if no plan fits.
+    """
+    step, budget = (budget, "auto") if callable(budget) else (None, budget)
+    settings = Settings.parse(budget, target, precision, reserve, batch_axes)
+    return FittedStep(step, settings, donate) if step else lambda step: FittedStep(step, settings, donate)

@@ -1,0 +1,56 @@
+"""From the planner's findings to a `Report`."""
+
+import functools
+from collections.abc import Sequence
+
+from autofit._plan import Plan
+from autofit._results import Probe, Row
+from autofit._settings import Settings
+from autofit.graph import compat, flops
+from autofit.planner import Prober, Subject, explain
+from autofit.report import Report
+
+
+def summarise(
+    subject: Subject,
+    probe: Probe,
+    prober: Prober,
+    settings: Settings,
+    seconds: float,
+    frontier: Sequence[Row] = (),
+) -> Report:
+    plan, target = probe.plan, subject.target
+    allowance = settings.allowance(target)
+    notes = [*allowance.notes, subject.bf16_note(plan), compat.untested_note()]
+    if extra := [
+        f"{name}={value}"
+        for name, value in probe.options.items()
+        if name not in subject.options(plan, target.platform)
+    ]:
+        notes.append(
+            f"With no card at hand the compiler needed {', '.join(extra)}, which can change memory by a few percent."
+        )
+    if (devices := len(subject.captured.devices)) < (target.count or 0):
+        notes.append(
+            f"The step uses {devices} of the {target.count} devices of {target}. autofit does not shard it for you."
+        )
+    return Report(
+        name=subject.captured.name,
+        plan=plan,
+        peak_bytes=probe.peak_bytes,
+        budget_bytes=prober.budget,
+        compiles=prober.compiles,
+        batch_size=subject.batch_size,
+        target=str(target),
+        fingerprint=subject.captured.fingerprint,
+        flops=flops(subject.graph(plan)),
+        untouched_flops=flops(subject.graph(Plan())),
+        slowdown=subject.estimate(plan).seconds / (subject.estimate(Plan()).seconds or 1),
+        planning_seconds=seconds - prober.compile_seconds,
+        compile_seconds=prober.compile_seconds,
+        probes=tuple(prober.probes),
+        frontier=tuple(frontier),
+        usable_memory=allowance.explanation,
+        notes=tuple(filter(None, notes)),
+        _explain=functools.cache(lambda: explain(subject, plan)),
+    )

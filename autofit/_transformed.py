@@ -1,0 +1,33 @@
+"""Running a rewritten step inside someone else's `jit`, `grad` or `vmap`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+
+from autofit.capture import Captured
+from autofit.graph import Evaluator, Graph
+
+
+def call_transformed(captured: Captured, graph: Graph | None, arrays: Sequence[Any]) -> Sequence[Any]:
+    """The rewritten graph has lost its custom derivative rules, so derivatives use the untouched step."""
+    arrays = [*arrays, *captured.closed_over]
+    if graph is None:
+        return captured.untouched(*arrays)
+
+    @jax.custom_jvp
+    def step(*args: Any) -> list[Any]:
+        return Evaluator().graph(graph, args)
+
+    def step_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+        moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+
+        def untouched(*values: Any) -> list[Any]:
+            given = dict(zip(moving, values))
+            return list(captured.untouched(*(given.get(i, x) for i, x in enumerate(primals))))
+
+        return jax.jvp(untouched, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+    step.defjvp(step_jvp, symbolic_zeros=True)
+    return step(*arrays)

@@ -1,0 +1,89 @@
+"""One call's arguments: which are traced, and which are part of the program."""
+
+import dataclasses
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from autofit._errors import InputError
+from autofit.graph import compat
+
+ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.Ref)
+
+
+@dataclasses.dataclass(frozen=True)
+class Static:
+    """A whole argument that the step's wrapper treats as static. It is one leaf, whatever it holds."""
+
+    value: Any
+
+
+def abstract(x: Any) -> jax.ShapeDtypeStruct:
+    """The type of `x`, with its placement if it is committed to one."""
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return x
+    aval = jax.typeof(x)
+    if compat.is_ref(aval):
+        raise InputError(
+            "autofit cannot take a jax.Ref as an argument. Pass an array, and make the ref inside."
+        )
+    sharding = x.sharding if compat.is_concrete(x) and compat.is_committed(x) else None
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding)
+
+
+class Call:
+    """Arguments as flat leaves. Python scalars are traced if their type is one of `scalars`.
+
+    `kinds` tells calls apart as `jax.jit` would, and is cheap to build and compare.
+    """
+
+    __slots__ = ("arrays", "kinds", "leaves", "mask", "tree")
+
+    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], scalars: tuple[type, ...]) -> None:
+        self.leaves, self.tree = jax.tree_util.tree_flatten((tuple(args), kwargs))
+        plain = compat.ArrayImpl
+        self.kinds = [(x.aval, x.sharding) if type(x) is plain else _kind(x, scalars) for x in self.leaves]
+        self.mask = [type(kind) is tuple for kind in self.kinds]
+        self.arrays = self.leaves if all(self.mask) else [x for x, m in zip(self.leaves, self.mask) if m]
+
+    def rebuilt(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments, with `arrays` for the traced leaves."""
+        given = iter(arrays)
+        leaves = [
+            next(given) if m else x.value if isinstance(x, Static) else x
+            for x, m in zip(self.leaves, self.mask)
+        ]
+        return self.tree.unflatten(leaves)
+
+    def traced_tree(self) -> Any:
+        """The structure that a compiled step takes: no static arguments, and None for other non-arrays."""
+        marks = [0 if m else x if isinstance(x, Static) else None for x, m in zip(self.leaves, self.mask)]
+        args, kwargs = self.tree.unflatten(marks)
+        args = tuple(x for x in args if not isinstance(x, Static))
+        return jax.tree.structure((args, {k: x for k, x in kwargs.items() if not isinstance(x, Static)}))
+
+    def paths(self) -> list[Any]:
+        """The key path of each traced leaf."""
+        numbered = jax.tree.leaves_with_path(self.tree.unflatten(range(len(self.leaves))))
+        return [path for path, i in numbered if self.mask[i]]
+
+
+def _kind(x: Any, scalars: tuple[type, ...]) -> Any:
+    """A tuple for a traced leaf, and a list for a static one."""
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return (x, None)
+    if isinstance(x, ARRAYS) or type(x) in scalars:
+        return (jax.typeof(x), x.sharding if compat.is_concrete(x) else None)
+    value = x.value if isinstance(x, Static) else x
+    try:
+        hash(value)
+    except TypeError:
+        raise InputError(
+            f"The step was given a {type(value).__name__}, which is neither an array nor hashable, so autofit "
+            "could not tell if it changed between calls. Make it a pytree or a frozen dataclass, or bind it "
+            "with functools.partial."
+        ) from None
+    return [type(value), repr(value) if isinstance(value, numbers.Real) else value]

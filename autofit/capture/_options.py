@@ -1,0 +1,63 @@
+"""Donation, shardings and layouts, as the step's own wrapper asked for them."""
+
+from typing import Any
+
+import jax
+from jax.experimental.layout import Format
+from jax.extend import core
+
+from autofit.graph import Const, Graph, Var, compat, from_jaxpr
+
+
+class JitOptions:
+    """Reads a step's jit options off its trace, where every wrapper comes down to one `jit` equation."""
+
+    def __init__(self, closed: Any, is_pmap: bool) -> None:
+        jaxpr = closed.jaxpr
+        calls = [eqn for eqn in jaxpr.eqns if eqn.primitive.name == "jit"]
+        given = {id(v) for eqn in calls for v, mark in zip(eqn.invars, eqn.params["donated_invars"]) if mark}
+        self.donated = [id(v) in given for v in jaxpr.invars]
+        self.in_formats: list[Any] = [None] * len(jaxpr.invars)
+        self.out_formats: list[Any] = [None] * len(jaxpr.outvars)
+        if len(jaxpr.eqns) != 1 or not calls:
+            self.graph = from_jaxpr(closed)
+            return
+
+        (eqn,) = calls
+        inner = from_jaxpr(eqn.params["jaxpr"])
+        self.graph = _outer_graph(closed, eqn, inner)
+        ins = dict(
+            zip(map(id, eqn.invars), map(_format, eqn.params["in_shardings"], eqn.params["in_layouts"]))
+        )
+        outs = dict(
+            zip(map(id, eqn.outvars), map(_format, eqn.params["out_shardings"], eqn.params["out_layouts"]))
+        )
+        self.in_formats = [ins.get(id(v)) for v in jaxpr.invars]
+        self.out_formats = [outs.get(id(v)) for v in jaxpr.outvars]
+        if is_pmap:  # Inside a trace, pmap leaves its shardings to its shard_map.
+            (mapped,) = (e for e in eqn.params["jaxpr"].eqns if e.primitive.name == "shard_map")
+            inside = dict(zip(eqn.params["jaxpr"].jaxpr.invars, map(id, eqn.invars)))
+            specs = {inside.get(v): spec for v, spec in zip(mapped.invars, mapped.params["in_specs"])}
+            mesh = mapped.params["mesh"]
+            self.in_formats = [
+                jax.NamedSharding(mesh, specs[id(v)]) if id(v) in specs else None for v in jaxpr.invars
+            ]
+
+
+def _format(sharding: Any, layout: Any) -> Any:
+    sharding = compat.specified(sharding)
+    return sharding if layout is None or sharding is None else Format(layout, sharding)
+
+
+def _outer_graph(closed: Any, eqn: Any, inner: Graph) -> Graph:
+    """The graph inside the jit, on the outer inputs and outputs. Its inputs keep their inner types."""
+    jaxpr = closed.jaxpr
+    env: dict[int, Var] = {id(v): Const(v.aval, value) for v, value in zip(jaxpr.constvars, closed.consts)}
+    env.update(
+        {id(v): Const(v.aval, v.val) for v in (*eqn.invars, *jaxpr.outvars) if isinstance(v, core.Literal)}
+    )
+    names = {v: env.setdefault(id(outer), v) for outer, v in zip(eqn.invars, inner.inputs)}
+    names = {old: new for old, new in names.items() if old is not new}
+    inputs = [env.setdefault(id(v), Var(v.aval)) for v in jaxpr.invars]
+    env.update({id(outer): names.get(v, v) for outer, v in zip(eqn.outvars, inner.outputs)})
+    return Graph(inputs, [node.rewired(names) for node in inner.nodes], [env[id(v)] for v in jaxpr.outvars])

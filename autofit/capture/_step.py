@@ -1,0 +1,153 @@
+"""A user's step behind its wrappers: `jax.jit`, `pmap`, NNX, Equinox, `partial` and methods."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from autofit._errors import InputError
+from autofit._plan import is_integer
+from autofit.capture._arguments import Call, Static
+from autofit.graph import compat
+
+
+def _is_wrapper(fn: Any) -> bool:
+    return compat.is_jit(fn) or compat.is_pmap(fn) or compat.is_nnx_jit(fn) or compat.is_filter_jit(fn)
+
+
+def _holds_nnx(tree: Any) -> bool:
+    return any(map(compat.is_nnx_node, jax.tree.leaves(tree, is_leaf=compat.is_nnx_node)))
+
+
+def _unbind(fn: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """Takes bound arguments off a wrapper or an NNX object. Any others stay part of the function."""
+    inner, args, kwargs = fn, (), {}
+    while True:
+        if isinstance(inner, functools.partial):
+            inner, args, kwargs = inner.func, (*inner.args, *args), {**inner.keywords, **kwargs}
+        elif inspect.ismethod(inner):
+            inner, args = inner.__func__, (inner.__self__, *args)
+        else:
+            return (inner, args, kwargs) if _is_wrapper(inner) or _holds_nnx((args, kwargs)) else (fn, (), {})
+
+
+class Step:
+    """Turns calls of a step into flat calls of a pure function, and gives those to a handler."""
+
+    def __init__(self, fn: Any, donate: Any = None) -> None:
+        if not callable(fn):
+            raise InputError(f"The step must be a function, not {type(fn).__name__}.")
+        self.fn, self.bound_args, self.bound_kwargs = _unbind(fn)
+        self.name = getattr(self.fn, "__name__", type(self.fn).__name__)
+        self.is_pmap = compat.is_pmap(self.fn)
+        self.pure, self.compiler_options = compat.nestable(self.fn)
+        self._static_positions, self._static_names = compat.static_arguments(self.fn)
+        self.parameters = _positional_parameters(self.fn)
+        self.donated = self._donated(donate)
+        # The types of Python number that are traced. A bare function's are found by trying each in turn.
+        self.scalar_choices: Sequence[tuple[type, ...]] = [(int, float, complex), (float, complex), ()]
+        if _is_wrapper(self.fn):
+            self.scalar_choices = [() if compat.is_filter_jit(self.fn) else (bool, int, float, complex)]
+        self._bridge: compat.NnxBridge | None = None
+        self._lock = threading.Lock()
+        self._may_hold_nnx = compat.is_nnx_jit(self.fn) or not _is_wrapper(self.fn)
+
+    def _donated(self, donate: Any) -> set[str]:
+        chosen = () if donate is None else donate if isinstance(donate, tuple | list | set) else (donate,)
+        names = set()
+        for item in chosen:
+            position = item + len(self.bound_args) if is_integer(item) else None
+            if (
+                position is not None
+                and item >= 0
+                and (position < len(self.parameters) or not self.parameters)
+            ):
+                names.add(self.argument_name(position))
+            elif isinstance(item, str) and (
+                not self.parameters or item in inspect.signature(self.fn).parameters
+            ):
+                names.add(item)
+            else:
+                raise InputError(
+                    f"donate takes the positions or names of arguments, and {item!r} is neither. "
+                    f"The step's are: {', '.join(self.parameters)}."
+                )
+        return names
+
+    def argument_name(self, key: int | str) -> str:
+        if isinstance(key, str):
+            return key
+        return self.parameters[key] if key < len(self.parameters) else f"args[{key}]"
+
+    def leaf_names(self, call: Call) -> list[tuple[str, str]]:
+        """For each traced leaf, its argument's name and its path within that argument."""
+        keys = [(getattr(path[1], "key", getattr(path[1], "idx", 0)), path[2:]) for path in call.paths()]
+        return [(self.argument_name(key), jax.tree_util.keystr(rest)) for key, rest in keys]
+
+    def batch_axes(self, call: Call, given: Any) -> tuple[tuple[str, int], ...]:
+        """`given`, which is like `vmap`'s `in_axes` or maps argument names to such, as (path, axis) pairs."""
+        if given is None:
+            return ()
+        args, kwargs = call.tree.unflatten([i if m else None for i, m in enumerate(call.mask)])
+        arguments = {self.argument_name(i): value for i, value in enumerate(args)} | kwargs
+        if is_integer(given) and args:
+            given = {self.argument_name(len(args) - 1): given}
+        elif isinstance(given, tuple | list):
+            given = {self.argument_name(i + len(self.bound_args)): axes for i, axes in enumerate(given)}
+        names = dict(zip((i for i, m in enumerate(call.mask) if m), map("".join, self.leaf_names(call))))
+        try:
+            if not isinstance(given, Mapping):
+                raise TypeError("it is neither a tuple nor a dict")
+            pairs = [
+                (i, axis)
+                for name, axes in given.items()
+                for axis, part in _by_prefix(axes, arguments[name])
+                for i in jax.tree.leaves(part)
+            ]
+            ranks = {i: len(getattr(call.leaves[i], "shape", ())) for i, _ in pairs}
+            found = tuple((names[i], range(ranks[i])[axis]) for i, axis in pairs if ranks[i])
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            raise InputError(
+                f"batch_axes={given!r} does not match the step's arguments ({type(error).__name__}: {error}). "
+                f"Give an axis or None for each of ({', '.join(arguments)}), or a dict such as {{'batch': 0}}."
+            ) from None
+        return found
+
+    def flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+        if self._static_positions or self._static_names:
+            positions = {i % len(args) if i < 0 else i for i in self._static_positions}
+            args = [Static(x) if i in positions else x for i, x in enumerate(args)]
+            kwargs = {k: Static(x) if k in self._static_names else x for k, x in kwargs.items()}
+        return Call(args, kwargs, self.scalar_choices[0])
+
+    def enter(self, args: Sequence[Any], kwargs: dict[str, Any], handler: Callable, runs: bool) -> Any:
+        """Calls `handler` on pure arguments. If it `runs` the step, changes are written back to NNX objects."""
+        if self.bound_args or self.bound_kwargs:
+            args, kwargs = (*self.bound_args, *args), {**self.bound_kwargs, **kwargs}
+        if self._may_hold_nnx:
+            self._connect(args, kwargs)
+        return self._bridge(handler, runs, args, kwargs) if self._bridge else handler(*args, **kwargs)
+
+    def _connect(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        with self._lock:
+            if self._may_hold_nnx and (compat.is_nnx_jit(self.fn) or _holds_nnx((args, kwargs))):
+                donated = [i for i, name in enumerate(self.parameters) if name in self.donated]
+                self._bridge = compat.NnxBridge(self.fn, donated)
+                self.pure = self._bridge.pure
+            self._may_hold_nnx = False
+
+
+def _by_prefix(axes: Any, tree: Any) -> list[tuple[int, Any]]:
+    leaves, structure = jax.tree.flatten(axes, is_leaf=lambda x: x is None)
+    return [(axis, part) for axis, part in zip(leaves, structure.flatten_up_to(tree)) if axis is not None]
+
+
+def _positional_parameters(fn: Any) -> list[str]:
+    try:
+        parameters = inspect.signature(fn).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]

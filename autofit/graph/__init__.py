@@ -1,0 +1,70 @@
+"""A step as a graph: tracing it, running it, and what it costs. Internal."""
+
+from autofit.graph import axes, compat, kinds
+from autofit.graph._evaluate import Env, Evaluator, read
+from autofit.graph._fingerprint import fingerprint
+from autofit.graph._fusion import fuse
+from autofit.graph._ir import BARRIER, Const, Graph, Node, Var, pick
+from autofit.graph._memory import Buffer, Profile, body_profile, profile, stored_bytes
+from autofit.graph._meshes import ManualAxes, MeshMap, OtherDevices
+from autofit.graph._order import reorder
+from autofit.graph._prune import prune, restrict
+from autofit.graph._shards import Layout, concrete_meshes, layout_of, named_shardings, spread_shardings
+from autofit.graph._source import (
+    Phase,
+    holds_gradient,
+    is_library_file,
+    module_path,
+    phase,
+    short_path,
+    source_line,
+)
+from autofit.graph._time import Rates, flops, node_flops, node_seconds, seconds
+from autofit.graph._tracing import from_jaxpr, trace
+
+__all__ = [
+    "BARRIER",
+    "Buffer",
+    "Const",
+    "Env",
+    "Evaluator",
+    "Graph",
+    "Layout",
+    "ManualAxes",
+    "MeshMap",
+    "Node",
+    "OtherDevices",
+    "Phase",
+    "Profile",
+    "Rates",
+    "Var",
+    "axes",
+    "body_profile",
+    "compat",
+    "concrete_meshes",
+    "fingerprint",
+    "flops",
+    "from_jaxpr",
+    "fuse",
+    "holds_gradient",
+    "is_library_file",
+    "kinds",
+    "layout_of",
+    "module_path",
+    "named_shardings",
+    "node_flops",
+    "node_seconds",
+    "phase",
+    "pick",
+    "profile",
+    "prune",
+    "read",
+    "reorder",
+    "restrict",
+    "seconds",
+    "short_path",
+    "source_line",
+    "spread_shardings",
+    "stored_bytes",
+    "trace",
+]  # fmt: skip

@@ -1,0 +1,120 @@
+"""From a graph back to JAX operations, optionally on other devices than it was traced for."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import source_info_util
+
+from autofit.graph import compat
+from autofit.graph._ir import BARRIER, Const, Graph, Node, Var
+from autofit.graph._meshes import MeshMap
+from autofit.graph._tracing import from_jaxpr
+
+Env = dict[Var, Any]
+Body = Callable[[Sequence[Any]], Sequence[Any]]
+
+
+def _barrier(*args: Any) -> list[Any]:
+    return compat.bind(lax.optimization_barrier_p, args, {})
+
+
+# The operations that rewrites add. Each takes its operands, then its parameters by name.
+_HELPERS: dict[str, Callable[..., Sequence[Any]]] = {
+    BARRIER: _barrier,
+    "convert_element_type": lambda x, new_dtype: [lax.convert_element_type(x, new_dtype)],
+    "sharding_constraint": lambda x, sharding: [lax.with_sharding_constraint(x, sharding)],
+    "take_step": lambda x, index: [
+        lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False)
+    ],
+    "put_step": lambda x, y, index: [
+        lax.dynamic_update_index_in_dim(x, y, index, 0, allow_negative_indices=False)
+    ],
+    "zeros": lambda aval: [jnp.zeros_like(aval)],
+}
+
+
+def read(env: Env, v: Var) -> Any:
+    return v.value if isinstance(v, Const) and v not in env else env[v]
+
+
+class Evaluator:
+    """Runs graphs under whatever trace is current. Subclasses change how a node or graph is run."""
+
+    def __init__(self, meshes: MeshMap | None = None) -> None:
+        self.meshes = meshes
+
+    def graph(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
+        env: Env = dict(zip(graph.inputs, args, strict=True))
+        for node in graph.nodes:
+            self.step(node, env)
+        return [read(env, v) for v in graph.outputs]
+
+    def step(self, node: Node, env: Env) -> None:
+        args = [read(env, v) for v in node.inputs]
+        with self.context(node):
+            env.update(zip(node.outputs, self.node(node, args), strict=True))
+
+    def node(self, node: Node, args: Sequence[Any]) -> Sequence[Any]:
+        if node.body is not None:
+            return self.call(node, args, functools.partial(self.graph, node.body))
+        return self.bind(node, args, node.params)
+
+    def bind(self, node: Node, args: Sequence[Any], params: Mapping[str, Any]) -> Sequence[Any]:
+        if self.meshes is not None:
+            params = {name: self._moved(node, value) for name, value in params.items()}
+        if node.primitive is None:
+            return _HELPERS[node.op](*args, **params)
+        return compat.bind(node.primitive, args, params)
+
+    def call(self, node: Node, args: Sequence[Any], body: Body) -> Sequence[Any]:
+        """Runs a `scan` or `shard_map` node around `body`."""
+        params = node.params
+        if node.op == "shard_map":
+            return jax.shard_map(
+                lambda *shards: tuple(body(shards)),
+                mesh=self.meshes.mesh(params["mesh"]) if self.meshes else params["mesh"],
+                in_specs=tuple(params["in_specs"]),
+                out_specs=tuple(params["out_specs"]),
+                axis_names=params["newly_manual_axes"],
+                check_vma=False,
+            )(*args)
+        consts, init, xs = node.scan_inputs(args)
+        carry, ys = lax.scan(
+            lambda carry, x: node.scan_outputs(body([*consts, *carry, *x])),
+            init,
+            xs,
+            length=params["length"],
+            reverse=params["reverse"],
+            unroll=params["unroll"],
+        )
+        return [*carry, *ys]
+
+    @contextlib.contextmanager
+    def context(self, node: Node) -> Iterator[None]:
+        """Restores the source line, name stack and settings that `node` was traced under."""
+        names = source_info_util.current_name_stack() + node.source.name_stack
+        with source_info_util.user_context(node.source.traceback, name_stack=names), node.context.manager:
+            if self.meshes is None:
+                yield
+            else:
+                with compat.abstract_mesh(self.meshes.mesh(jax.sharding.get_abstract_mesh())):
+                    yield
+
+    def _moved(self, node: Node, value: Any) -> Any:
+        assert self.meshes is not None
+        if node.op in ("cond", "while", "custom_linear_solve") and jax.tree.leaves(value):
+            return jax.tree.map(self._moved_jaxpr, value)
+        return self.meshes.parameter(value)
+
+    def _moved_jaxpr(self, value: Any) -> Any:
+        if not compat.is_closed_jaxpr(value):
+            return value
+        assert self.meshes is not None
+        graph = from_jaxpr(value)
+        avals = [self.meshes.aval(v.aval) for v in graph.inputs]
+        return jax.make_jaxpr(lambda *args: self.graph(graph, args))(*avals)

@@ -1,0 +1,53 @@
+"""Which values XLA will store in memory, and which it will compute inside their consumers.
+
+Liveness over the bare graph is nearly twice too high for a transformer, because most elementwise
+results never exist. Here each value either is a *buffer*, or is described by the buffers it is read from.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+from autofit.graph._ir import BARRIER, Const, Graph, Var
+from autofit.graph.kinds import COSTLY, FUSIBLE, LIGHT, VIEWS
+
+_MAX_ROOTS = 8
+
+
+@dataclasses.dataclass
+class Fusion:
+    """`buffers` are the stored results. `roots[v]` are the buffers or inputs that `v` is read from."""
+
+    buffers: set[Var]
+    roots: dict[Var, tuple[Var, ...]]
+
+    def reads(self, values: Sequence[Var]) -> tuple[Var, ...]:
+        return tuple(dict.fromkeys(root for v in values for root in self.roots.get(v, ())))
+
+
+def fuse(graph: Graph, platform: str = "gpu") -> Fusion:
+    demanded = set(graph.outputs)
+    readers: dict[Var, int] = {}
+    for node in reversed(graph.nodes):
+        viewed = node.op in VIEWS
+        for v in dict.fromkeys(node.inputs):
+            readers[v] = readers.get(v, 0) + (readers.get(node.outputs[0], 0) if viewed else 1)
+            if node.op not in LIGHT or (viewed and node.outputs[0] in demanded):
+                demanded.add(v)
+
+    fusion = Fusion(set(), {v: (v,) for v in graph.inputs})
+    for node in graph.nodes:
+        if node.op in VIEWS or node.op == BARRIER:
+            for source, v in zip(node.inputs, node.outputs):
+                fusion.roots[v] = () if isinstance(source, Const) else fusion.roots[source]
+            continue
+        reads = fusion.reads(node.inputs)
+        for v in node.outputs:
+            stored = node.op not in FUSIBLE or v in demanded or len(reads) > _MAX_ROOTS
+            if not stored and (count := readers.get(v, 0)) > 1:
+                # Repeating the work in each reader must not move more bytes than storing it would.
+                stored = (count - 1) * sum(r.bytes for r in reads) > (count + 1) * v.bytes
+                stored |= node.op == "random_bits" or (platform == "cpu" and node.op in COSTLY)
+            fusion.roots[v] = (v,) if stored else reads
+            if stored:
+                fusion.buffers.add(v)
+    return fusion

@@ -1,0 +1,94 @@
+"""Translating the meshes and shardings that a graph mentions."""
+
+import abc
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.layout import Format
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+
+from autofit.graph import compat
+
+
+def axis_names(entry: Any) -> tuple[Any, ...]:
+    """The mesh axes in one entry of a PartitionSpec."""
+    if entry is None or entry is PartitionSpec.UNCONSTRAINED:
+        return ()
+    return entry if isinstance(entry, tuple) else (entry,)
+
+
+class MeshMap(abc.ABC):
+    @abc.abstractmethod
+    def mesh(self, mesh: Any) -> Any:
+        """What stands for a concrete or abstract mesh."""
+
+    def sharding(self, sharding: NamedSharding) -> NamedSharding:
+        return NamedSharding(self.mesh(sharding.mesh), sharding.spec)
+
+    def aval(self, aval: Any) -> Any:
+        return aval.update(sharding=self.sharding(aval.sharding)) if hasattr(aval, "sharding") else aval
+
+    def parameter(self, value: Any) -> Any:
+        if isinstance(value, NamedSharding):
+            return self.sharding(value)
+        if isinstance(value, Mesh | AbstractMesh):
+            return self.mesh(value)
+        if isinstance(value, jax.core.ShapedArray):
+            return self.aval(value)
+        if type(value) is tuple:
+            return tuple(map(self.parameter, value))
+        return value
+
+
+class OtherDevices(MeshMap):
+    """The same meshes, over other devices."""
+
+    def __init__(self, devices: Mapping[Any, Any]) -> None:
+        self.devices = devices
+        self.first = next(iter(devices.values()))
+        self._mesh = functools.cache(self._translate)
+
+    def mesh(self, mesh: Any) -> Any:
+        return mesh if mesh.empty else self._mesh(mesh)
+
+    def only_device(self) -> Any:
+        return compat.single_device_sharding(self.first)
+
+    def placement(self, where: Any) -> Any:
+        """What stands for a sharding of any kind, or for one with a layout."""
+        if isinstance(where, Format):
+            return Format(where.layout, self.placement(where.sharding))
+        if isinstance(where, NamedSharding):
+            return self.sharding(where)
+        return where and self.only_device()
+
+    def parameter(self, value: Any) -> Any:
+        return self.placement(value) if isinstance(value, Sharding) else super().parameter(value)
+
+    def _translate(self, mesh: Any) -> Any:
+        if isinstance(mesh, AbstractMesh):
+            device = Mesh(np.array([self.first]), ("any",)).abstract_mesh.abstract_device
+            return AbstractMesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types, abstract_device=device)
+        devices = np.array([self.devices[d] for d in mesh.devices.flat]).reshape(mesh.devices.shape)
+        return Mesh(devices, mesh.axis_names, axis_types=mesh.axis_types)
+
+
+class ManualAxes(MeshMap):
+    """The meshes as a `shard_map` over `axes` sees them."""
+
+    def __init__(self, mesh: AbstractMesh, axes: tuple[Any, ...]) -> None:
+        self.axes = axes
+        self.inside = mesh.update_axis_types(dict.fromkeys(axes, AxisType.Manual))
+
+    def mesh(self, mesh: Any) -> Any:
+        return self.inside
+
+    def sharding(self, sharding: NamedSharding) -> NamedSharding:
+        def strip(entry: Any) -> Any:
+            names = axis_names(entry)
+            return (tuple(name for name in names if name not in self.axes) or None) if names else entry
+
+        return NamedSharding(self.inside, PartitionSpec(*map(strip, sharding.spec)))

@@ -1,0 +1,80 @@
+"""Estimated work and time. XLA's own cost analysis counts a loop body once, so it cannot rank plans."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from autofit.graph._fusion import fuse
+from autofit.graph._ir import Graph, Node
+from autofit.graph._tracing import inner_graphs
+from autofit.graph.kinds import ELEMENTWISE, PRODUCTS, REDUCTIONS
+
+
+class Rates(NamedTuple):
+    """FLOP/s of products in float32 and in bf16, bytes/s, and seconds to start one kernel."""
+
+    flops: float
+    bf16_flops: float
+    bandwidth: float
+    launch: float = 4e-6
+    platform: str = "gpu"
+
+
+# Rewrites may not depend on the target, so they rank their choices on this middling accelerator.
+REFERENCE_RATES = Rates(flops=1e14, bf16_flops=2e14, bandwidth=2e12, launch=0.0)
+
+
+def node_flops(node: Node) -> float:
+    """FLOPs per device. An opaque loop counts one trip, and a `cond` all of its branches."""
+    if node.body is not None:
+        return node.params.get("length", 1) * flops(node.body)
+    if node.op in PRODUCTS:
+        (left, right), (out,) = node.inputs, node.outputs
+        numbers = node.params["dimension_numbers"]
+        if node.op == "dot_general":
+            depth: float = math.prod(left.shape[d] for d in numbers[0][0])
+        else:
+            depth = (
+                right.elements / max(right.shape[numbers[1][0]], 1) / math.prod(node.params["lhs_dilation"])
+            )
+        return 2 * out.elements * depth / max(left.shards, right.shards, out.shards)
+    if node.op in ELEMENTWISE or node.op in REDUCTIONS:
+        return max(
+            v.elements / v.shards for v in (*node.inputs[-1:], *node.outputs[: node.op in ELEMENTWISE])
+        )
+    return sum(map(flops, inner_graphs(node)))
+
+
+def flops(graph: Graph) -> float:
+    return sum(map(node_flops, graph.nodes))
+
+
+def node_seconds(graph: Graph, rates: Rates = REFERENCE_RATES) -> list[float]:
+    """The time of each node. A fused node costs its arithmetic, and its consumer pays for the bytes."""
+    fusion = fuse(graph, rates.platform)
+    times = []
+    for node in graph.nodes:
+        if node.body is not None:
+            times.append(node.params.get("length", 1) * (seconds(node.body, rates) + rates.launch))
+            continue
+        if node.op in PRODUCTS:
+            narrow = node.inputs[0].dtype in (jnp.bfloat16, jnp.float16)
+            time = node_flops(node) / (rates.bf16_flops if narrow else rates.flops)
+        else:
+            time = sum(seconds(inner, rates) for inner in inner_graphs(node))
+            # Elementwise arithmetic runs at a few operations for each byte that memory could deliver.
+            time += sum(v.bytes for v in node.outputs) / (32 * rates.bandwidth) * (node.op in ELEMENTWISE)
+        if written := sum(v.bytes for v in node.outputs if v in fusion.buffers):
+            if node.op in ("dynamic_update_slice", "put_step"):
+                moved = 2 * node.inputs[1].bytes
+            else:  # No more is read of a buffer than the operand that is sliced from it.
+                reads = sum(min(r.bytes, 4 * v.bytes) for v in node.inputs for r in fusion.roots.get(v, ()))
+                moved = written + reads
+            time = max(time, moved / rates.bandwidth) + rates.launch
+        times.append(time)
+    return times
+
+
+def seconds(graph: Graph, rates: Rates = REFERENCE_RATES) -> float:
+    return sum(node_seconds(graph, rates))

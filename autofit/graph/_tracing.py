@@ -1,0 +1,149 @@
+"""From a jaxpr to a graph: calls are inlined, and dead code is dropped."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from autofit._errors import InputError
+from autofit.graph import compat
+from autofit.graph._ir import BARRIER, Const, Graph, Node, Var
+from autofit.graph._prune import prune
+from autofit.graph._source import is_library_file
+
+MAX_NODES = 2_000_000
+
+# Inlining drops a custom derivative rule. That is safe because a rewritten graph is never differentiated.
+_CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "core_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+# These only guide differentiation. `pvary` is one because bodies are rebuilt with `check_vma=False`.
+_IDENTITIES = {"name", "stop_gradient", "pvary"}
+
+
+def trace(fn: Callable[..., Any], *args: Any) -> Graph:
+    """The graph of `fn` on pytrees of arrays or of their shapes."""
+    return from_jaxpr(jax.make_jaxpr(fn)(*args))
+
+
+def from_jaxpr(jaxpr: Any) -> Graph:
+    return prune(_Importer().graph(jaxpr))
+
+
+def inner_graphs(node: Node) -> list[Graph]:
+    """The branches or bodies of an opaque `cond`, `while` or solve, for costing them."""
+    if node.op not in ("cond", "while", "custom_linear_solve"):
+        return []
+    return [from_jaxpr(jaxpr) for jaxpr in jax.tree.leaves(dict(node.params)) if compat.is_jaxpr(jaxpr)]
+
+
+def _calls_out(eqn: Any) -> bool:
+    if "callback" in eqn.primitive.name or eqn.primitive.name == "rng_uniform":
+        return True
+    return any(_calls_out(inner) for jaxpr in core.jaxprs_in_params(eqn.params) for inner in jaxpr.eqns)
+
+
+def _is_inlinable(eqn: Any) -> bool:
+    if eqn.primitive.name != "jit":
+        return eqn.primitive.name in _CALLS
+    layouts = (*eqn.params["in_layouts"], *eqn.params["out_layouts"])
+    inner = eqn.params["jaxpr"]
+    pairs = zip((*eqn.invars, *eqn.outvars), (*inner.in_avals, *inner.out_avals))
+    reshards = any(_explicit_axes(v.aval) != _explicit_axes(aval) for v, aval in pairs)
+    return not reshards and all(layout is None for layout in layouts)
+
+
+def _explicit_axes(aval: Any) -> list[tuple[int, Any]]:
+    spec = aval.sharding.spec if hasattr(aval, "sharding") else ()
+    return [(dim, entry) for dim, entry in enumerate(spec) if entry]
+
+
+class _Importer:
+    def __init__(self) -> None:
+        self.count = 0
+
+    def graph(self, jaxpr: Any) -> Graph:
+        inputs = [Var(v.aval) for v in compat.open_jaxpr(jaxpr)[0].invars]
+        nodes: list[Node] = []
+        return Graph(inputs, nodes, self.inline(jaxpr, inputs, nodes, None, False))
+
+    def inline(
+        self, closed: Any, args: Sequence[Var], nodes: list[Node], caller: Any, in_library: bool
+    ) -> list[Var]:
+        jaxpr, consts = compat.open_jaxpr(closed)
+        env: dict[Any, Var] = {v: Const(v.aval, value) for v, value in zip(jaxpr.constvars, consts)}
+        env.update(zip(jaxpr.invars, args, strict=True))
+
+        def read(atom: Any) -> Var:
+            return Const(atom.aval, atom.val) if isinstance(atom, core.Literal) else env[atom]
+
+        for eqn in jaxpr.eqns:
+            source = eqn.source_info
+            if caller is not None:
+                # A library's jit is traced once, so its own traceback shows whoever called it first.
+                traceback = caller.traceback if in_library else source.traceback
+                source = source.replace(name_stack=caller.name_stack + source.name_stack, traceback=traceback)
+            outputs = self.equation(eqn, [read(atom) for atom in eqn.invars], source, nodes, in_library)
+            env.update(zip(eqn.outvars, outputs, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def equation(self, eqn: Any, inputs: list[Var], source: Any, nodes: list[Node], in_library: bool) -> Any:
+        op, params = eqn.primitive.name, eqn.params
+        if op in _IDENTITIES:
+            return inputs
+        effectful = compat.has_side_effects(eqn)
+        node = Node(op, inputs, [], params, eqn.primitive, source, eqn.ctx, None, effectful)
+        if _is_inlinable(eqn):
+            return self.call(node, nodes, in_library)
+        self.count += 1
+        if self.count > MAX_NODES:
+            raise InputError(
+                f"The step has more than {MAX_NODES:,} operations, which is more than autofit plans for. "
+                "A Python loop is probably being unrolled: write it with jax.lax.scan."
+            )
+        node.outputs = [Var(v.aval) for v in eqn.outvars]
+        node.repeatable = not effectful and not _calls_out(eqn)
+        if op == "scan":
+            num_consts, num_carry = compat.scan_counts(eqn)
+            kept = {name: params[name] for name in ("length", "reverse", "unroll")}
+            node.params = dict(kept, num_consts=num_consts, num_carry=num_carry)
+        elif op == "shard_map":
+            node.params = {name: value for name, value in params.items() if name != "jaxpr"}
+        if op in ("scan", "shard_map"):
+            node.body = self.graph(params["jaxpr"])
+        nodes.append(node)
+        return node.outputs
+
+    def call(self, node: Node, nodes: list[Node], in_library: bool) -> list[Var]:
+        jaxpr, inputs = node.params[_CALLS[node.op]], list(node.inputs)
+        if node.op == "remat2" and node.params["differentiated"]:
+            # The user's own checkpoint becomes what JAX lowers it to.
+            wanted = node.params["prevent_cse"]
+            wanted = wanted if isinstance(wanted, tuple) else [wanted] * len(inputs)
+            held = {v: v.like() for v, hold in zip(inputs, wanted) if hold and not compat.is_ref(v.aval)}
+            if held:
+                nodes.append(node.helper(BARRIER, list(held), list(held.values())))
+            inputs = [held.get(v, v) for v in inputs]
+        if node.op != "jit":
+            return self.inline(jaxpr, inputs, nodes, node.source, in_library)
+        file = jaxpr.jaxpr.debug_info.func_filename or ""
+        inputs = _constrain(node, inputs, node.params["in_shardings"], nodes)
+        outputs = self.inline(jaxpr, inputs, nodes, node.source, is_library_file(file))
+        return _constrain(node, outputs, node.params["out_shardings"], nodes)
+
+
+def _constrain(call: Node, values: Sequence[Var], shardings: Sequence[Any], nodes: list[Node]) -> list[Var]:
+    """An inner jit's shardings, as constraints."""
+    result = list(values)
+    for i, (v, sharding) in enumerate(zip(values, shardings)):
+        if isinstance(sharding, jax.NamedSharding) and sharding.mesh.auto_axes:
+            result[i] = v.like()
+            nodes.append(call.helper("sharding_constraint", [v], [result[i]], sharding=sharding))
+    return result

@@ -1,0 +1,286 @@
+"""Along which axes each primitive treats rows independently.
+
+A rule lists a primitive's *factors*. A factor names one dimension of some operands and results, such
+that running the primitive on a slice of those operands (and the whole of the others) gives that slice
+of the results. A factor with `reduce` has no result dimension: the slices' results combine to the whole.
+A dimension in no factor mixes rows, and so does every dimension of a primitive that has no rule.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import jax
+
+from autofit.graph import compat
+from autofit.graph._ir import Node, Var
+from autofit.graph.kinds import ELEMENTWISE
+
+
+class Axis(NamedTuple):
+    """Dimension `dim`, read as `(outer, rows, inner)`: a reshape may have merged the rows with others."""
+
+    dim: int
+    outer: int = 1
+    inner: int = 1
+
+
+class Factor(NamedTuple):
+    inputs: Sequence[int | None]
+    outputs: Sequence[int | None]
+    reduce: str | None = None
+
+
+class Tile(NamedTuple):
+    """Where the rows lie in each operand and result of one node."""
+
+    inputs: tuple[Axis | None, ...]
+    outputs: tuple[Axis | None, ...]
+    reduce: str | None = None
+
+
+Rule = Callable[[Node], Iterable[Factor]]
+RULES: dict[str, Rule] = {}
+# These move rows between dimensions, so they are followed one axis at a time.
+REGROUPING = ("reshape", "concatenate", "split")
+
+
+def follow(node: Node, v: Var, axis: Axis) -> list[Tile]:
+    """The ways to run `node` on slices in which its operand or result `v` is sliced along `axis`."""
+    rows = v.shape[axis.dim] // (axis.outer * axis.inner)
+    if node.op == "reshape":
+        return _follow_reshape(node, v, axis, rows)
+    if node.op in REGROUPING and axis.dim == node.params.get("dimension", node.params.get("axis")):
+        return _follow_pieces(node, axis, rows)
+    values = (*node.inputs, *node.outputs)
+
+    def axes(dims: Sequence[int | None]) -> tuple[Axis | None, ...]:
+        return tuple(None if d is None else Axis(d, axis.outer, axis.inner) for d in dims)
+
+    return [
+        Tile(axes(factor.inputs), axes(factor.outputs), factor.reduce)
+        for factor in (RULES[node.op](node) if node.op in RULES else ())
+        if any(u is v and d == axis.dim for u, d in zip(values, (*factor.inputs, *factor.outputs)))
+    ]
+
+
+def _follow_reshape(node: Node, v: Var, axis: Axis, rows: int) -> list[Tile]:
+    if node.params["dimensions"] is not None or len(node.inputs) != 1 or not v.elements:
+        return []
+    forward = v is node.inputs[0]
+    shape = (node.outputs if forward else node.inputs)[0].shape
+    before = math.prod(v.shape[: axis.dim]) * axis.outer
+    for dim, size in enumerate(shape):
+        outer, left = divmod(before, math.prod(shape[:dim]))
+        if outer and not left and size % (outer * rows) == 0:
+            other = Axis(dim, outer, size // (outer * rows))
+            return [Tile((axis,), (other,)) if forward else Tile((other,), (axis,))]
+    return []
+
+
+def _follow_pieces(node: Node, axis: Axis, rows: int) -> list[Tile]:
+    """Whole batches joined end to end, such as two views of each image, are still sliced by row."""
+    unit = rows * axis.inner
+    sizes = [v.shape[axis.dim] for v in (*node.inputs, *node.outputs)]
+    if any(size % unit or not size for size in sizes):
+        return []
+    axes = tuple(Axis(axis.dim, size // unit, axis.inner) for size in sizes)
+    return [Tile(axes[: len(node.inputs)], axes[len(node.inputs) :])]
+
+
+def rule(*ops: str) -> Callable[[Rule], Rule]:
+    def register(fn: Rule) -> Rule:
+        RULES.update(dict.fromkeys(ops, fn))
+        return fn
+
+    return register
+
+
+def _rank(node: Node) -> int:
+    return len(node.inputs[0].shape)
+
+
+def _others(rank: int, taken: Iterable[int]) -> list[int]:
+    return sorted(set(range(rank)).difference(taken))
+
+
+def _aligned(node: Node, dims: Iterable[int]) -> list[Factor]:
+    """Factors for dimensions that keep their position. Scalars and size-1 dimensions broadcast."""
+
+    def places(values: Sequence[Var], d: int) -> list[int | None]:
+        return [d if v.shape[d : d + 1] == node.outputs[0].shape[d : d + 1] else None for v in values]
+
+    return [Factor(places(node.inputs, d), places(node.outputs, d)) for d in dims]
+
+
+@rule(*ELEMENTWISE, "sharding_constraint", "reshard", "copy", "threefry2x32", "random_gamma")
+@rule("random_seed", "random_fold_in", "random_clone", "iota")
+def _elementwise(node: Node) -> list[Factor]:
+    return _aligned(node, range(len(node.outputs[0].shape)))
+
+
+@rule("bitcast_convert_type", "random_wrap", "random_unwrap", "random_split")
+def _leading(node: Node) -> list[Factor]:
+    return _aligned(node, range(min(_rank(node), len(node.outputs[0].shape))))
+
+
+@rule("random_bits")
+def _random_bits(node: Node) -> list[Factor]:
+    """Each key draws on its own. One key's draw can be sliced if it is a function of the index."""
+    with node.context.manager:
+        by_index = jax.config.jax_threefry_partitionable and compat.is_threefry(node.inputs[0].dtype)
+    drawn = range(_rank(node), len(node.outputs[0].shape)) if by_index and len(node.outputs) == 1 else ()
+    return _aligned(node, range(_rank(node))) + [Factor([None], [d]) for d in drawn]
+
+
+@rule("broadcast_in_dim")
+def _broadcast(node: Node) -> list[Factor]:
+    (x,), (y,) = node.inputs, node.outputs
+    source = {d: i for i, d in enumerate(node.params["broadcast_dimensions"]) if x.shape[i] == y.shape[d]}
+    return [Factor([source.get(d)], [d]) for d in range(len(y.shape))]
+
+
+@rule("transpose")
+def _transpose(node: Node) -> list[Factor]:
+    return [Factor([source], [d]) for d, source in enumerate(node.params["permutation"])]
+
+
+def _dropping(node: Node, dropped: Iterable[int]) -> list[Factor]:
+    return [
+        Factor([d if v.shape else None for v in node.inputs], [i] * len(node.outputs))
+        for i, d in enumerate(_others(_rank(node), dropped))
+    ]
+
+
+@rule("squeeze", "reduce")
+def _without_dimensions(node: Node) -> list[Factor]:
+    return _dropping(node, node.params["dimensions"])
+
+
+@rule("argmax", "argmin")
+def _without_axes(node: Node) -> list[Factor]:
+    return _dropping(node, node.params["axes"])
+
+
+@rule("unstack")
+def _unstack(node: Node) -> list[Factor]:
+    return _dropping(node, [node.params["axis"]])
+
+
+@rule("stack")
+def _stack(node: Node) -> list[Factor]:
+    kept = _others(_rank(node) + 1, [node.params["axis"]])
+    return [Factor([i] * len(node.inputs), [d]) for i, d in enumerate(kept)]
+
+
+@rule("reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_and", "reduce_or", "reduce_xor")
+def _reduction(node: Node) -> list[Factor]:
+    kind = node.op.removeprefix("reduce_")
+    return _without_axes(node) + [Factor([d], [None], kind) for d in node.params["axes"]]
+
+
+@rule("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", "split", "top_k")
+def _along_axis(node: Node) -> list[Factor]:
+    return _aligned(node, _others(_rank(node), [node.params.get("axis", -1) % _rank(node)]))
+
+
+@rule("concatenate", "sort")
+def _along_dimension(node: Node) -> list[Factor]:
+    return _aligned(node, _others(_rank(node), [node.params["dimension"]]))
+
+
+@rule("rev")
+def _reverse(node: Node) -> list[Factor]:
+    return _aligned(node, _others(_rank(node), node.params["dimensions"]))
+
+
+@rule("slice", "dynamic_slice", "tile")
+def _same_size(node: Node) -> list[Factor]:
+    """A window as large as its dimension is clamped to start at 0."""
+    sizes = zip(node.inputs[0].shape, node.outputs[0].shape)
+    return _aligned(node, [d for d, (a, b) in enumerate(sizes) if a == b])
+
+
+@rule("dynamic_update_slice")
+def _update_slice(node: Node) -> list[Factor]:
+    sizes = zip(node.inputs[0].shape, node.inputs[1].shape)
+    return _aligned(node, [d for d, (a, b) in enumerate(sizes) if a == b])
+
+
+@rule("pad")
+def _pad(node: Node) -> list[Factor]:
+    return _aligned(node, [d for d, edges in enumerate(node.params["padding_config"]) if not any(edges)])
+
+
+@rule("fft")
+def _fft(node: Node) -> list[Factor]:
+    return _aligned(node, range(_rank(node) - len(node.params["fft_lengths"])))
+
+
+@rule("cholesky", "triangular_solve", "lu", "qr", "eigh", "svd")
+def _matrices(node: Node) -> list[Factor]:
+    return _aligned(node, range(_rank(node) - 2))
+
+
+@rule("reduce_window_sum", "reduce_window_max", "reduce_window_min", "reduce_window")
+@rule("select_and_scatter_add", "select_and_gather_add")
+def _windows(node: Node) -> list[Factor]:
+    names = ("window_dimensions", "window_strides", "base_dilation", "window_dilation")
+    steps = [node.params[name] for name in names if name in node.params]
+    padding = node.params["padding"]
+    return _aligned(
+        node, [d for d, pad in enumerate(padding) if not any(pad) and {s[d] for s in steps} == {1}]
+    )
+
+
+@rule("dot_general")
+def _dot(node: Node) -> list[Factor]:
+    (left_sum, right_sum), (left_batch, right_batch) = node.params["dimension_numbers"]
+    kept: list[tuple[int | None, int | None]] = [*zip(left_batch, right_batch)]
+    kept += [(d, None) for d in _others(_rank(node), (*left_sum, *left_batch))]
+    kept += [(None, d) for d in _others(len(node.inputs[1].shape), (*right_sum, *right_batch))]
+    summed = [Factor(dims, [None], "sum") for dims in zip(left_sum, right_sum)]
+    return [Factor(dims, [d]) for d, dims in enumerate(kept)] + summed
+
+
+@rule("conv_general_dilated")
+def _convolution(node: Node) -> Iterable[Factor]:
+    left, right, out = node.params["dimension_numbers"]
+    one_batch, one_feature = node.params["batch_group_count"] == 1, node.params["feature_group_count"] == 1
+    if one_batch:
+        yield Factor([left[0], None], [out[0]])
+    if one_feature:  # In a kernel's gradient, this is where the batch lies.
+        yield Factor([left[1], right[1]], [None], "sum")
+    if one_batch and one_feature:
+        yield Factor([None, right[0]], [out[1]])
+
+
+@rule("gather")
+def _gather(node: Node) -> Iterable[Factor]:
+    numbers, (operand, _), (out,) = node.params["dimension_numbers"], node.inputs, node.outputs
+    paired = dict(zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims))
+    for i, d in enumerate(_others(len(out.shape), numbers.offset_dims)):
+        yield Factor([paired.get(i), i], [d])
+    windows = _others(_rank(node), (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims))
+    for i, d in zip(windows, numbers.offset_dims):
+        if operand.shape[i] == out.shape[d] and i not in numbers.start_index_map:
+            yield Factor([i, None], [d])
+
+
+@rule("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
+def _scatter(node: Node) -> Iterable[Factor]:
+    numbers, (operand, _, updates) = node.params["dimension_numbers"], node.inputs
+    paired = dict(zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims))
+    for i, d in enumerate(_others(len(updates.shape), numbers.update_window_dims)):
+        if i in paired:
+            yield Factor([paired[i], i, d], [paired[i]])
+        elif node.op == "scatter-add":  # The operand must be counted once: see `ADDENDS`.
+            yield Factor([None, i, d], [None], "sum")
+    windows = _others(_rank(node), (*numbers.inserted_window_dims, *numbers.operand_batching_dims))
+    for i, d in zip(windows, numbers.update_window_dims):
+        if operand.shape[i] == updates.shape[d] and i not in numbers.scatter_dims_to_operand_dims:
+            yield Factor([i, None, d], [i])
+
+
+# Operands that a summing factor adds to its result, so that only one slice may see them.
+ADDENDS = {"scatter-add": (0,)}

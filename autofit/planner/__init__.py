@@ -1,0 +1,23 @@
+"""Choosing a plan, and the largest batch. The cost model proposes, and the compiler decides. Internal."""
+
+from autofit.planner._batch import BatchSearch
+from autofit.planner._explain import explain
+from autofit.planner._peers import Peers
+from autofit.planner._prober import Prober, Progress
+from autofit.planner._propose import Goal, ranked
+from autofit.planner._subject import Subject
+from autofit.planner._tune import estimate_only, room_within, tune
+
+__all__ = [
+    "BatchSearch",
+    "Goal",
+    "Peers",
+    "Prober",
+    "Progress",
+    "Subject",
+    "estimate_only",
+    "explain",
+    "ranked",
+    "room_within",
+    "tune",
+]

@@ -1,0 +1,59 @@
+"""Compiled figures and chosen plans, kept on disk. Any trouble with the cache is only a miss."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import pathlib
+from importlib import metadata
+from typing import Any
+
+import jax
+import platformdirs
+
+from autofit._files import write_atomically
+from autofit._version import __version__
+
+_COMPILERS = ("jaxlib", "libtpu", "jax-cuda13-pjrt", "jax-cuda12-pjrt")
+_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
+
+
+@functools.cache
+def _versions() -> list[str]:
+    """Includes a hash of autofit's source, which can change while its version number does not."""
+    found = [__version__, jax.__version__]
+    for package in _COMPILERS:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found.append(f"{package} {metadata.version(package)}")
+    sources = sorted(pathlib.Path(__file__).parents[1].rglob("*.py"))
+    return [*found, hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()]
+
+
+def _path(key: Any) -> pathlib.Path:
+    settings = [os.environ.get(name) for name in _VARIABLES]
+    digest = hashlib.sha256(repr((key, _versions(), settings)).encode()).hexdigest()[:32]
+    return pathlib.Path(
+        os.environ.get("AUTOFIT_CACHE_DIR") or platformdirs.user_cache_dir("autofit"), f"{digest}.json"
+    )
+
+
+def _checksum(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def load(key: Any) -> Any:
+    """What was stored under `key`, or None."""
+    try:
+        entry = json.loads(_path(key).read_bytes())
+        return entry["value"] if entry["checksum"] == _checksum(entry["value"]) else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def store(key: Any, value: Any) -> None:
+    """One file per entry, replaced whole, so that writers need no lock."""
+    with contextlib.suppress(OSError):
+        path = _path(key)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, json.dumps({"checksum": _checksum(value), "value": value}))

@@ -1,0 +1,2 @@
+def summary(r):
+    return r.headline()

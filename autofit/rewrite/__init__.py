@@ -1,0 +1,5 @@
+"""Graph to graph. The result depends on the graph and the plan alone. Internal."""
+
+from autofit.rewrite._rewriter import Rewriter, rewrite
+
+__all__ = ["Rewriter", "rewrite"]

@@ -1,0 +1,176 @@
+"""Finding the blocks of a forward pass, with no help from the model.
+
+The *turn* is where a forward pass ends and the values that it made begin to be used up. Before it, the
+graph is cut where few bytes cross. Nothing here affects results: any turn and any cuts are correct.
+"""
+
+import dataclasses
+import functools
+import heapq
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from autofit.graph import Graph, Node, Phase, Profile, Var, kinds, node_seconds, phase
+from autofit.rewrite.remat._chain import Chain, Option
+from autofit.rewrite.remat._cut import PRICES, Problem, min_cut, pose
+
+_MOST_BLOCKS = 100
+_FREE_DEPTH = 6
+
+
+def turns(graph: Graph, memory: Profile) -> list[int]:
+    """Where to try turning, the fullest first: where name stacks go backward, and then at the peak."""
+    found, previous = [], Phase.OUTSIDE
+    for i, node in enumerate(graph.nodes):
+        side = phase(node)
+        if side is Phase.BACKWARD and previous is Phase.FORWARD:
+            found.append(i)
+        previous = previous if side is Phase.OUTSIDE else side
+    return [*sorted(found, key=lambda i: -memory.live[i]), int(memory.live.argmax())]
+
+
+def free_values(nodes: Sequence[Node]) -> dict[Var, Node]:
+    """Masks, broadcasts and casts of the inputs: cheaper to make again wherever needed than to keep."""
+    depth: dict[Var, int] = {}
+    free = {}
+    for node in nodes:
+        cheap = node.op in kinds.FUSIBLE or node.op in kinds.VIEWS
+        level = 1 + max((depth.get(v, 0) for v in node.inputs), default=0)
+        level = level if cheap and node.op != "random_bits" else _FREE_DEPTH + 1
+        depth.update(dict.fromkeys(node.outputs, level))
+        if level <= _FREE_DEPTH:
+            free.update(dict.fromkeys(node.outputs, node))
+    return free
+
+
+@dataclasses.dataclass
+class Block:
+    """Nodes `start..stop-1`, whose backward pass begins at node `due`."""
+
+    start: int
+    stop: int
+    due: int
+    nodes: Sequence[Node]
+    problem: Problem
+
+    def chosen(self, repeated: frozenset[int]) -> list[Node]:
+        return [self.nodes[n] for n in sorted(repeated)]
+
+
+@functools.lru_cache(maxsize=512)
+def _ladder(problem: Problem) -> tuple[frozenset[int], ...]:
+    """Ever more nodes to repeat. Equal layers pose equal problems, so each is solved once."""
+    return tuple(dict.fromkeys([frozenset(), *(min_cut(problem, price) for price in PRICES)]))
+
+
+class ForwardPass:
+    """The nodes before `turn`, as blocks. With `coarse`, only the narrowest cuts are made."""
+
+    def __init__(self, graph: Graph, memory: Profile, turn: int, coarse: bool = False) -> None:
+        self.graph, self.memory, self.turn = graph, memory, turn
+        self.free = free_values(graph.nodes[:turn])
+        self.waiting = [b for b in memory.buffers if b.start < turn <= b.end]
+        self.born = {v: i for i, node in enumerate(graph.nodes[:turn]) for v in node.outputs}
+        self.last_forward_use: dict[Var, int] = {}
+        self.first_late_use: dict[Var, int] = {}
+        for i, node in enumerate(graph.nodes):
+            for v in node.inputs:
+                if v in self.born and i >= turn:
+                    self.first_late_use.setdefault(v, i)
+                elif v in self.born and v not in self.free:
+                    self.last_forward_use[v] = i
+        self.blocks = self._blocks(self._cuts(coarse)) if self.waiting else []
+
+    def _cuts(self, coarse: bool) -> list[int]:
+        """Keeps halving the block that holds the most, at its narrowest, while that pays."""
+        held, change = np.zeros(self.turn + 1), np.zeros(self.turn + 2)
+        for buffer in self.waiting:
+            held[buffer.start + 1] += buffer.size
+        for v, last in self.last_forward_use.items():
+            change[self.born[v] + 1] += v.bytes
+            change[last + 1] -= v.bytes
+        held, width = np.cumsum(held), np.cumsum(change)
+
+        # An earlier gradient's nodes are no part of this forward pass.
+        first = min(b.start for b in self.waiting if b.size * 100 >= max(w.size for w in self.waiting))
+        earlier = [i + 1 for i in range(first) if phase(self.graph.nodes[i]) is Phase.BACKWARD]
+        cuts = [max(earlier, default=0), self.turn]
+        heap, widths = [(-held[-1], cuts[0], self.turn)], []
+        while heap and len(cuts) <= _MOST_BLOCKS:
+            _, start, stop = heapq.heappop(heap)
+            places = np.arange(start + 1, stop)
+            lighter = np.minimum(held[places] - held[start], held[stop] - held[places])
+            added = np.maximum(width[places] - min(width[start], width[stop]), width[places] / 2)
+            worthwhile = (lighter > added) & (lighter * 8 >= held[stop] - held[start])
+            if not worthwhile.any():
+                continue
+            narrowest = width[places][worthwhile].min()
+            if coarse and widths and narrowest > 1.5 * np.median(widths):
+                continue
+            cut = int(
+                places[np.where(worthwhile & (width[places] <= 1.001 * narrowest), lighter, -1).argmax()]
+            )
+            cuts.append(cut)
+            widths.append(narrowest)
+            for a, b in ((start, cut), (cut, stop)):
+                heapq.heappush(heap, (held[a] - held[b], a, b))
+        return sorted(cuts)
+
+    def _blocks(self, cuts: list[int]) -> list[Block]:
+        seconds, outputs = node_seconds(self.graph), set(self.graph.outputs)
+        self.seconds = [sum(seconds[a:b]) for a, b in itertools.pairwise(cuts)]
+        blocks, due = [], self.turn
+        for start, stop in reversed(list(itertools.pairwise(cuts))):
+            nodes = self.graph.nodes[start:stop]
+            made = {v for node in nodes for v in node.outputs}
+            handed_on = {v for v in made if self.last_forward_use.get(v, 0) >= stop or v in outputs}
+            late = [v for node in nodes for v in node.outputs if v in self.first_late_use]
+            own = [v for v in late if v not in handed_on and v not in self.free]
+            largest = max((v.bytes for v in own), default=0)
+            due = max(due, min((self.first_late_use[v] for v in own if v.bytes * 20 >= largest), default=0))
+            sizes = {v: v.bytes for v in made - handed_on if v not in self.free}
+            problem = pose(nodes, seconds[start:stop], own, lambda v, sizes=sizes: sizes.get(v, 0))  # type: ignore[misc]
+            blocks.append(Block(start, stop, due, nodes, problem))
+        return blocks[::-1]
+
+    def ladder(self, index: int) -> tuple[frozenset[int], ...]:
+        return _ladder(self.blocks[index].problem)
+
+    def chain(self) -> Chain:
+        starts, count = [block.start for block in self.blocks], len(self.blocks)
+
+        def owner(position: int) -> int:
+            return int(np.searchsorted(starts, position, side="right")) - 1
+
+        crossing = np.zeros((count, count + 1), np.int64)
+        handed_on = set()
+        for v, last in self.last_forward_use.items():
+            if 0 <= (first := owner(self.born[v])) < (end := owner(last)):
+                crossing[: first + 1, first + 1 : end + 1] += v.bytes
+                handed_on.add(v)
+
+        # What is left of the profile once each block's values are taken out for as long as they wait.
+        rest, everything = self.memory.live.copy(), crossing.diagonal(1).copy()
+        for buffer in self.waiting:
+            if (index := owner(buffer.start)) >= 0:
+                block = self.blocks[index]
+                until = min(block.due, buffer.end + 1) if index < count - 1 else 0
+                rest[block.stop : until] -= buffer.size
+                everything[index] += 0 if buffer.value in handed_on else buffer.size
+
+        options, working = [], []
+        end = max(b.end for b in self.waiting) + 1
+        for index, block in enumerate(self.blocks):
+            problem, passed = block.problem, int(crossing[index, index + 1])
+            choices = [Option(int(everything[index]), 0.0)]
+            for repeated in self.ladder(index)[1:]:
+                size = passed + sum(problem.size[v] for v in problem.kept(repeated))
+                choices.append(Option(size, sum(problem.seconds[n] for n in repeated)))
+            options.append(choices)
+            until = self.blocks[index - 1].due if index else end
+            working.append(
+                int(max(rest[block.due : until].max(initial=0), rest[block.start : block.stop].max()))
+            )
+        return Chain(options, self.seconds, working, crossing)

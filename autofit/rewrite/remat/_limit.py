@@ -1,0 +1,138 @@
+"""The least recomputation that keeps a graph's estimated working memory within a limit."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from autofit.graph import Graph, Node, Var, body_profile, profile, seconds
+from autofit.rewrite.remat._blocks import ForwardPass, turns
+from autofit.rewrite.remat._chain import Rerun, Schedules
+from autofit.rewrite.remat._cut import PRICES, min_cut
+from autofit.rewrite.remat._loops import recompute_bodies, stacked_bytes
+from autofit.rewrite.remat._nesting import chunkings, nest
+from autofit.rewrite.remat._rerun import with_reruns
+
+_MOST_PASSES = 12
+
+
+class _Scored(NamedTuple):
+    graph: Graph
+    peak: int
+    seconds: float
+
+
+def _score(graph: Graph) -> _Scored:
+    return _Scored(graph, profile(graph).peak, seconds(graph))
+
+
+def _best(candidates: list[_Scored], limit: float) -> _Scored:
+    """The fastest within the limit, or failing that the fastest of those that come closest."""
+    lowest = min(c.peak for c in candidates)
+    bar = limit if lowest <= limit else 1.02 * lowest
+    return min((c for c in candidates if c.peak <= bar), key=lambda c: c.seconds)
+
+
+def within(graph: Graph, limit: float) -> Graph:
+    start = _score(graph)
+    if start.peak <= limit:
+        return graph
+    results = [start]
+    for variant in _loop_variants(start):
+        if any(r.peak <= limit and r.seconds <= variant.seconds for r in results):
+            break
+        results.append(_score(_in_bodies(_in_blocks(variant.graph, limit), limit)))
+        if (inner := _in_bodies(variant.graph, limit)) is not variant.graph:
+            results.append(_score(_in_blocks(inner, limit)))
+    return _best(results, limit).graph
+
+
+def _loop_variants(start: _Scored) -> Iterator[_Scored]:
+    """Ways to treat the loops of a graph, each slower and smaller than the one before."""
+    variants = [start]
+    if stacked_bytes(start.graph) * 20 >= start.peak:
+        moved = [
+            recompute_bodies(start.graph, lambda p, _, price=price: min_cut(p, price)) for price in PRICES
+        ]  # type: ignore[misc]
+        longest = max(node.params.get("length", 1) for node in start.graph.nodes if node.body)
+        nested = [nest(graph, levels) for graph in (start.graph, moved[-1]) for levels in chunkings(longest)]
+        variants += map(_score, (*moved, *nested))
+    lowest = math.inf
+    for variant in sorted(variants, key=lambda v: (v is not start, v.seconds, v.peak)):
+        if variant.peak < 0.98 * lowest:
+            lowest = variant.peak
+            yield variant
+
+
+def _in_bodies(graph: Graph, limit: float) -> Graph:
+    """Gives each body the room that is left around it."""
+    if not any(node.body for node in graph.nodes):
+        return graph
+    memory, nodes = profile(graph), list(graph.nodes)
+    for i, node in enumerate(nodes):
+        if node.body is not None and memory.live[i] > limit and memory.inner[i] * 10 >= memory.live[i]:
+            overhead = body_profile(node).peak - profile(node.body).peak
+            body = within(node.body, limit - (memory.live[i] - memory.inner[i]) - overhead)
+            nodes[i] = node if body is node.body else node.replace(body=body)
+    return graph if nodes == list(graph.nodes) else graph.replace(nodes=nodes)
+
+
+def _in_blocks(graph: Graph, limit: float) -> Graph:
+    """Treats one forward pass after another, for as long as that lowers what is over the limit."""
+    done: set[Var] = set()
+    memory = profile(graph)
+    for _ in range(_MOST_PASSES):
+        if memory.peak <= limit:
+            break
+        *hinted, peak = turns(graph, memory)
+        fresh = [i for i in hinted if graph.nodes[i].outputs and graph.nodes[i].outputs[0] not in done]
+        fresh = [i for i in fresh if memory.live[i] * 4 >= memory.peak][:1]
+        done.update(graph.nodes[i].outputs[0] for i in fresh)
+        forward = ForwardPass(graph, memory, fresh[0] if fresh else peak)
+        result = _schedule(forward, limit) if len(forward.blocks) > 1 else graph
+        after = profile(result)
+        if (
+            after.peak <= 0.98 * memory.peak
+            or after.peak <= limit
+            or (fresh and _is_relief(memory.live, after.live))
+        ):
+            graph, memory = result, after
+        elif not fresh:
+            break
+    return graph
+
+
+def _is_relief(before: np.ndarray, after: np.ndarray) -> bool:
+    """Whether one of several equal peaks is gone."""
+    return (
+        after.max() <= before.max()
+        and (after > 0.9 * before.max()).sum() < (before > 0.9 * before.max()).sum()
+    )
+
+
+def _schedule(forward: ForwardPass, limit: float) -> Graph:
+    """The chain's numbers are close, not exact, so each schedule is checked on the graph that it gives."""
+    chain = forward.chain()
+    top = max(1.1 * limit, 1.5 * max(chain.working))
+    while (schedules := Schedules(chain, int(top))).least_bytes() == math.inf:
+        if top > 4 * forward.memory.peak:
+            return forward.graph
+        top *= 2
+
+    def nodes(rerun: Rerun) -> tuple[int, list[Node]]:
+        first, last = forward.blocks[rerun.first], forward.blocks[rerun.last]
+        if rerun.option is None:
+            return last.due, list(forward.graph.nodes[first.start : last.stop])
+        return last.due, last.chosen(forward.ladder(rerun.last)[rerun.option])
+
+    results, aim, least = [], limit, schedules.least_bytes()
+    for _ in range(5):
+        results.append(_score(with_reruns(forward, map(nodes, schedules.reruns(max(aim, least))))))
+        if results[-1].peak <= limit or aim <= least:
+            break
+        aim -= max(results[-1].peak - limit, 2 * schedules.slot)
+    if results[-1].peak > limit:  # Out of reach: do not pay for the last scrap.
+        aims = (1.03 * least, 1.1 * least)
+        results += [_score(with_reruns(forward, map(nodes, schedules.reruns(aim)))) for aim in aims]
+    return _best(results, limit).graph

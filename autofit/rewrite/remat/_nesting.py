@@ -1,0 +1,161 @@
+"""Checkpoints inside a long loop: keep the carry of only some steps, and run those between again."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+import numpy as np
+
+from autofit.graph import Const, Graph, Node, Var, pick, prune
+from autofit.rewrite.remat._loops import rewrite_pairs
+
+# Given a loop's length: the steps in a chunk, and the number of chunks that are run again.
+Chunking = Callable[[int], tuple[int, int]]
+
+
+def chunkings(longest: int) -> Iterator[list[Chunking]]:
+    """Ways to nest a loop, from the gentlest. Each has one chunking for each level."""
+    for share in (4, 3):
+        yield [lambda n, share=share: (n // share, 1)]  # type: ignore[misc]
+    for parts in (2, 3, 4, 8):
+        if parts * parts <= longest:
+            yield [lambda n, parts=parts: (n // parts, parts - 1)]  # type: ignore[misc]
+    for depth in range(2, 2 + min(3, int(math.log(max(longest, 1), 8)))):
+        yield [_root(level) for level in range(depth, 1, -1)]
+
+
+def _root(level: int) -> Chunking:
+    def chunking(length: int) -> tuple[int, int]:
+        steps = max(round(length ** (1 - 1 / level)), 1)
+        return steps, (length - 1) // steps
+
+    return chunking
+
+
+def nest(graph: Graph, levels: Sequence[Chunking]) -> Graph:
+    """Runs the early steps of each loop in chunks, and each chunk again before its backward pass.
+
+    The last steps, which take up any remainder, keep their residuals: they are the first to be needed.
+    """
+    if not levels:
+        return graph
+
+    def rewrite(first: Node, second: Node, values: list[Var]) -> tuple[list[Node], list[Node]]:
+        if first.op != "scan" or first.params["reverse"] == second.params["reverse"]:
+            return [first], [second]
+        steps, chunks = levels[0](first.params["length"])
+        if steps < 2 or chunks < 1 or not first.repeatable or second.effectful:
+            return [first], [second]
+        consumers = graph.consumers()
+        values = [v for v in values if consumers[v] == [second]]
+        return _nest_pair(first, second, values, steps, chunks, levels[1:])
+
+    return rewrite_pairs(graph, rewrite)
+
+
+class _IndexedLoop:
+    """A scan that can run any of its steps, given their numbers.
+
+    It reads its `xs` and writes its `ys` in place by step number, so that running a part of the loop
+    copies no part of the weights. Only the `residuals` are still stacked.
+    """
+
+    def __init__(self, scan: Node, residuals: Sequence[Var]) -> None:
+        assert scan.body is not None
+        self.scan = scan
+        consts, carry, xs = scan.scan_inputs(list(zip(scan.inputs, scan.body.inputs)))
+        ends, ys = scan.scan_outputs(list(zip(scan.outputs, scan.body.outputs)))
+        self.taken = [outer for outer, _ in xs if outer in residuals]
+        self.given = {outer: inner for outer, inner in ys if outer in residuals}
+        step = Var(jax.core.ShapedArray((), np.int32))
+        read = [(outer, outer.like(), inner) for outer, inner in xs if outer not in residuals]
+        written = [
+            (outer, outer.like(), inner, outer.like()) for outer, inner in ys if outer not in residuals
+        ]
+
+        self.consts = [outer for outer, *_ in (*consts, *read)]
+        self.blanks = [scan.helper("zeros", [], [outer.like()], aval=outer.aval) for outer, *_ in written]
+        self.start = [*(outer for outer, _ in carry), *(node.outputs[0] for node in self.blanks)]
+        self.end = [outer for outer, *_ in (*ends, *written)]
+        self.body = Graph(
+            [*(v for _, v, *_ in (*consts, *read, *carry, *written)), step]
+            + [inner for outer, inner in xs if outer in residuals],
+            [scan.helper("take_step", [whole, step], [inner]) for _, whole, inner in read]
+            + list(scan.body.nodes)
+            + [scan.helper("put_step", [old, inner, step], [new]) for _, old, inner, new in written],
+            [*(inner for _, inner in ends), *(new for *_, new in written), *self.given.values()],
+        )
+
+    def run(self, consts: Sequence[Var], carry: Sequence[Var], steps: Var, stacks: dict[Var, Var]) -> Node:
+        """The scan over `steps`. It takes its residuals from `stacks`, or leaves them there."""
+        (length,) = steps.shape
+        stacks.update({outer: inner.stacked(length) for outer, inner in self.given.items()})
+        inputs = [*consts, *carry, steps, *(stacks[v] for v in self.taken)]
+        outputs = [*(v.like() for v in self.end), *(stacks[v] for v in self.given)]
+        return _scan(self.scan, _fresh(self.body), inputs, outputs, len(consts), len(carry), length)
+
+
+def _fresh(body: Graph) -> Graph:
+    names = {v: v.like() for v in body.inputs}
+    nodes = [node.cloned(names) for node in body.nodes]
+    return Graph([names[v] for v in body.inputs], nodes, [names.get(v, v) for v in body.outputs])
+
+
+def _scan(
+    like: Node, body: Graph, inputs: list[Var], outputs: list[Var], consts: int, carry: int, length: int
+) -> Node:
+    params = {**like.params, "num_consts": consts, "num_carry": carry, "length": length}
+    return like.replace(body=body, inputs=inputs, outputs=outputs, params=params)
+
+
+def _rolled(scan: Node) -> Node:
+    return scan.replace(params={**scan.params, "unroll": 1})
+
+
+def _numbers(array: np.ndarray) -> Const:
+    return Const(jax.core.ShapedArray(array.shape, np.int32), array.astype(np.int32))
+
+
+def _nest_pair(
+    first: Node, second: Node, residuals: list[Var], steps: int, chunks: int, deeper: Sequence[Chunking]
+) -> tuple[list[Node], list[Node]]:
+    there, back = _IndexedLoop(first, residuals), _IndexedLoop(second, residuals)
+    numbers, length = np.arange(first.params["length"]), steps * chunks
+    early, late = (
+        (numbers[-length:], numbers[:-length]) if first.params["reverse"] else np.split(numbers, [length])
+    )
+    early, late = _numbers(early.reshape(chunks, steps)), _numbers(late)
+    carried, returned = len(there.start), len(back.start)
+    is_state = [i < first.params["num_carry"] for i in range(carried)]
+
+    def like(values: Sequence[Var]) -> list[Var]:
+        return [v.like() for v in values]
+
+    consts, carry, chunk = like(there.consts), like(there.end), Var(jax.core.ShapedArray((steps,), np.int32))
+    inner = there.run(consts, carry, chunk, {})
+    saved = [v.stacked(chunks) for v in pick(there.end, is_state)]
+    body = Graph([*consts, *carry, chunk], [inner], [*inner.outputs[:carried], *pick(carry, is_state)])
+    inputs, middle = [*there.consts, *there.start, early], like(there.end)
+    head = _scan(_rolled(first), body, inputs, [*middle, *saved], len(consts), carried, chunks)
+    stacks: dict[Var, Var] = {}
+    tail = there.run(there.consts, middle, late, stacks)
+    tail = tail.replace(outputs=[*there.end, *tail.outputs[carried:]])
+
+    tail_back = back.run(back.consts, back.start, late, stacks)
+    consts, back_consts, carry, back_carry = map(like, (there.consts, back.consts, there.end, back.end))
+    blanks = [node.replace(outputs=[v]) for node, v in zip(there.blanks, carry[first.params["num_carry"] :])]
+    chunk, stacks = chunk.like(), {}
+    nodes = [
+        *blanks,
+        there.run(consts, carry, chunk, stacks),
+        back.run(back_consts, back_carry, chunk, stacks),
+    ]
+    body = Graph(
+        [*consts, *back_consts, *back_carry, chunk, *pick(carry, is_state)], nodes, nodes[-1].outputs
+    )
+    inputs = [*there.consts, *back.consts, *tail_back.outputs, early, *saved]
+    body = nest(prune(body), deeper)
+    head_back = _scan(
+        _rolled(second), body, inputs, back.end, len(consts) + len(back_consts), returned, chunks
+    )
+    return [*there.blanks, head, tail], [*back.blanks, tail_back, head_back]

@@ -1,0 +1,50 @@
+"""Recomputation by name: one rule for every block, as `jax.checkpoint(policy=...)` would apply it."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+
+from autofit.graph import Graph, Node, holds_gradient, kinds, profile
+from autofit.rewrite.remat._blocks import ForwardPass, turns
+from autofit.rewrite.remat._cut import Problem, min_cut
+from autofit.rewrite.remat._loops import Chooser, recompute_bodies
+from autofit.rewrite.remat._rerun import with_reruns
+
+
+def _elementwise(problem: Problem, nodes: Sequence[Node]) -> frozenset[int]:
+    seconds = [time if node.op in kinds.LIGHT else float("inf") for node, time in zip(nodes, problem.seconds)]
+    return min_cut(problem._replace(seconds=tuple(seconds)), float("inf"))
+
+
+def _following(saveable: Callable[..., bool]) -> Chooser:
+    def choose(problem: Problem, nodes: Sequence[Node]) -> frozenset[int]:
+        def repeats(n: int) -> bool:
+            node = nodes[n]
+            return node.primitive is None or not saveable(
+                node.primitive, *(v.aval for v in node.inputs), **node.params
+            )
+
+        return problem.closure(repeats)
+
+    return choose
+
+
+def by_name(graph: Graph, name: str) -> Graph:
+    policy = "nothing_saveable" if name in ("blocks", "sub-blocks") else name
+    choose = _elementwise if name == "elementwise" else _following(getattr(jax.checkpoint_policies, policy))
+    nodes = [
+        n.replace(body=by_name(n.body, name)) if n.body and holds_gradient(n.body) else n for n in graph.nodes
+    ]
+    graph = recompute_bodies(graph.replace(nodes=nodes), choose)
+    if not graph.nodes:
+        return graph
+    *hinted, peak = turns(graph, profile(graph))
+    # Later passes go first, so that the positions of the earlier ones still hold.
+    for turn in sorted(hinted or [peak], reverse=True):
+        forward = ForwardPass(graph, profile(graph), turn, coarse=name != "sub-blocks")
+        if blocks := forward.blocks[:-1] or forward.blocks:
+            reruns = [
+                (b.due, [n for n in b.chosen(choose(b.problem, b.nodes)) if n.body is None]) for b in blocks
+            ]
+            graph = with_reruns(forward, reversed(reruns))
+    return graph

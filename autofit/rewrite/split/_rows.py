@@ -1,0 +1,98 @@
+"""One slice of the batch: cutting it out, writing it back, and what depends on its position."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.random import threefry2x32_p
+
+from autofit.graph.axes import Axis
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Rows `start..start+count-1` of each of `groups` equal runs, out of `total` rows at hand.
+
+    There is a run for each device that the batch is spread over, so that a slice is spread over them all.
+    Under a `shard_map` the rows at hand are one device's, and `offset` is the number of its first.
+    """
+
+    total: int
+    groups: int
+    start: Any
+    count: int
+    offset: Any = 0
+
+    def shape(self, shape: Sequence[int], axis: Axis) -> tuple[int, ...]:
+        size = axis.outer * self.groups * self.count * axis.inner
+        return (*shape[: axis.dim], size, *shape[axis.dim + 1 :])
+
+    def _unfolded(self, x: Any, axis: Axis, rows: int) -> tuple[Any, int]:
+        """`x` with one run's rows in a dimension of their own, and that dimension."""
+        ahead = [size for size in (axis.outer, self.groups) if size > 1]
+        shape = (*x.shape[: axis.dim], *ahead, rows * axis.inner, *x.shape[axis.dim + 1 :])
+        return lax.reshape(x, shape), axis.dim + len(ahead)
+
+    def take(self, x: Any, axis: Axis) -> Any:
+        unfolded, dim = self._unfolded(x, axis, self.total // self.groups)
+        part = lax.dynamic_slice_in_dim(unfolded, self.start * axis.inner, self.count * axis.inner, dim)
+        return lax.reshape(part, self.shape(x.shape, axis))
+
+    def put(self, whole: Any, part: Any, axis: Axis) -> Any:
+        unfolded, dim = self._unfolded(whole, axis, self.total // self.groups)
+        part, _ = self._unfolded(part, axis, self.count)
+        return lax.reshape(
+            lax.dynamic_update_slice_in_dim(unfolded, part, self.start * axis.inner, dim), whole.shape
+        )
+
+    def positions(self, size: int, axis: Axis) -> jax.Array:
+        """Where the slice's entries lie along the full dimension of `size`."""
+        shape = (axis.outer, self.groups, self.count, axis.inner)
+        outer, group, row, inner = (lax.broadcasted_iota(np.uint32, shape, d) for d in range(4))
+        row += group * np.uint32(self.total // self.groups) + jnp.asarray(self.start + self.offset, np.uint32)
+        return (outer * np.uint32(size // axis.outer) + row * np.uint32(axis.inner) + inner).ravel()
+
+    def iota(self, shape: Sequence[int], axis: Axis, dtype: Any) -> jax.Array:
+        numbers = self.positions(shape[axis.dim], axis).astype(dtype)
+        return lax.broadcast_in_dim(numbers, self.shape(shape, axis), (axis.dim,))
+
+    def random_bits(self, keys: Any, shape: Sequence[int], axis: Axis, width: int) -> jax.Array:
+        """This slice of the full draw. Partitionable threefry hashes each element's 64-bit index."""
+        sliced, drawn = self.shape(shape, axis), range(keys.ndim, len(shape))
+        high = low = jnp.zeros(sliced, np.uint32)
+        for d in drawn:
+            index = (
+                self.iota(shape, axis, np.uint32)
+                if d == axis.dim
+                else lax.broadcasted_iota(np.uint32, sliced, d)
+            )
+            stride = math.prod(shape[d + 1 :])
+            if math.prod(shape[keys.ndim :]) <= 2**32:
+                low += index * np.uint32(stride)
+            else:
+                high, low = _add_product(high, low, index, stride)
+        words = jax.random.key_data(keys)
+        k1, k2 = (lax.broadcast_in_dim(words[..., i], sliced, range(keys.ndim)) for i in range(2))
+        a, b = threefry2x32_p.bind(k1, k2, high, low)
+        if width == 64:
+            return (a.astype(np.uint64) << np.uint64(32)) | b.astype(np.uint64)
+        return (a ^ b).astype(f"uint{width}")
+
+
+def _add_product(high: Any, low: Any, index: Any, stride: int) -> tuple[Any, Any]:
+    """`(high, low) + index * stride` in 64 bits, from products of 16-bit halves."""
+    for index_shift, half in ((0, index & np.uint32(0xFFFF)), (16, index >> np.uint32(16))):
+        for stride_shift in range(0, min(stride.bit_length(), 64 - index_shift), 16):
+            term, shift = half * np.uint32(stride >> stride_shift & 0xFFFF), index_shift + stride_shift
+            if shift >= 32:
+                high += term << np.uint32(shift - 32)
+                continue
+            total = low + (term << np.uint32(shift))
+            high += (total < low).astype(np.uint32) + (term >> np.uint32(16) if shift else np.uint32(0))
+            low = total
+    return high, low

@@ -1,0 +1,129 @@
+"""Splitting a whole step: which graph holds the batch, how it lies over devices, and the new graph."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from autofit._errors import CannotSplitError
+from autofit.graph import (
+    Evaluator,
+    Graph,
+    Layout,
+    Var,
+    concrete_meshes,
+    flops,
+    from_jaxpr,
+    holds_gradient,
+    node_flops,
+    read,
+    spread_shardings,
+)
+from autofit.graph.axes import Axis
+from autofit.rewrite.split._choose import Chooser, Split
+from autofit.rewrite.split._indexing import pair_rows
+from autofit.rewrite.split._slices import PassRunner, Spread
+
+
+class Splitter:
+    """Splits one graph into any number of slices. `batch_axes` maps input positions to dimensions."""
+
+    def __init__(
+        self, graph: Graph, shardings: Sequence[Any] = (), batch_axes: dict[int, int] | None = None
+    ) -> None:
+        self.graph, self.shardings = pair_rows(graph), shardings
+        self.layouts = spread_shardings(self.graph, shardings)
+        seeds = {graph.inputs[i]: dim for i, dim in (batch_axes or {}).items()}
+        self.choosers = _choosers(self.graph, seeds)
+
+    def _splits(self, slices: int) -> dict[Graph, tuple[Split, Spread]]:
+        splits, refusals = {}, []
+        for chooser in self.choosers:
+            try:
+                split = chooser.choose(slices)
+            except CannotSplitError as error:
+                refusals.append(error)
+            else:
+                splits[chooser.graph] = split, self._spread(split)
+        if not splits:
+            raise refusals[0]
+        return splits
+
+    def rows(self) -> int:
+        """The most slices there can be: the rows on each device."""
+        return min(split.tiling.labels.rows // spread.devices for split, spread in self._splits(2).values())
+
+    def split(self, slices: int) -> Graph:
+        splits = self._splits(slices)
+        for split, spread in splits.values():
+            if (rows := split.tiling.labels.rows // spread.devices) < slices:
+                raise CannotSplitError(
+                    f"The step cannot be split into {slices} microbatches: each device holds only {rows} "
+                    "of the batch's rows. Ask for fewer."
+                )
+        runner = _Runner(splits, slices)
+        avals = [v.aval for v in self.graph.inputs]
+        result = from_jaxpr(jax.make_jaxpr(lambda *args: runner.graph(self.graph, args))(*avals))
+        spread_shardings(result, self.shardings)
+        return result
+
+    def _spread(self, split: Split) -> Spread:
+        labels, mesh = split.tiling.labels, next(iter(concrete_meshes(self.graph, self.shardings)), None)
+
+        def over(v: Var) -> tuple[Any, ...]:
+            axis, layout = labels.of(v), self.layouts.get(v, Layout())
+            return tuple(name for name, (dim, _) in layout.items() if axis and dim == axis.dim)
+
+        sliced = [v for node in split.runs() for v in (*node.inputs, *node.outputs) if labels.of(v)]
+        spread = Spread(mesh, over(max(sliced, key=lambda v: (bool(over(v)), v.total_bytes))))
+        if (
+            mesh is None
+            or not spread.axes
+            or not set(spread.axes) <= set(mesh.axis_names)
+            or labels.rows % spread.devices
+        ):
+            return Spread()
+        # Looping on each device would gather any weight that is sharded over the batch's own mesh axes.
+        weights = [v for v in self.graph.inputs if v not in labels.axes]
+        replicated = not any(set(spread.axes) & set(self.layouts.get(v, ())) for v in weights)
+        leading = all(axis.outer == 1 for v in sliced if (axis := labels.of(v)))
+        plain = all(node.op != "shard_map" for node in self.graph.walk())
+        return Spread(mesh, spread.axes, replicated and leading and plain)
+
+
+def _choosers(graph: Graph, seeds: dict[Var, int]) -> list[Chooser]:
+    """The batch is split where the gradient is taken: inside `pmap`, say, or a loop of several updates."""
+    holders = [node for node in graph.nodes if node.body and holds_gradient(node.body)]
+    holders = holders or [
+        n for n in graph.nodes if n.op == "shard_map" and node_flops(n) > 0.9 * flops(graph)
+    ]
+    if sum(map(node_flops, holders)) <= flops(graph) / 2:
+        return [Chooser(graph, [(v, Axis(dim)) for v, dim in seeds.items()])]
+    choosers = []
+    for node in holders:
+        assert node.body is not None
+        pairs = zip(node.inputs, node.body.inputs)
+        inner = {b: seeds[a] + len(b.shape) - len(a.shape) for a, b in pairs if a in seeds}
+        choosers += _choosers(node.body, {v: dim for v, dim in inner.items() if dim >= 0})
+    return choosers
+
+
+class _Runner(Evaluator):
+    def __init__(self, splits: dict[Graph, tuple[Split, Spread]], slices: int) -> None:
+        super().__init__()
+        self.splits, self.slices = splits, slices
+
+    def graph(self, graph: Graph, args: Sequence[Any]) -> list[Any]:
+        if graph not in self.splits:
+            return super().graph(graph, args)
+        split, spread = self.splits[graph]
+        env = dict(zip(graph.inputs, args))
+        for this in split.passes:
+            for node in this.before if this.sliced else (*this.before, *this.nodes):
+                self.step(node, env)
+            if this.sliced and this.results:
+                with this.nodes[0].context.manager:
+                    env.update(
+                        zip(this.results, PassRunner(split.tiling, this, self.slices, spread).run(env))
+                    )
+        return [read(env, v) for v in graph.outputs]
