@@ -1,6 +1,6 @@
 """Choosing a plan, and the largest batch. The cost model proposes, and the compiler decides. Internal."""
 
-from autofit.planner._batch import BatchSearch
+from autofit.planner._batch import MAX_BATCH, BatchSearch
 from autofit.planner._explain import explain
 from autofit.planner._peers import Peers
 from autofit.planner._prober import Prober, Progress
@@ -9,6 +9,7 @@ from autofit.planner._subject import Subject
 from autofit.planner._tune import estimate_only, room_within, tune
 
 __all__ = [
+    "MAX_BATCH",
     "BatchSearch",
     "Goal",
     "Peers",

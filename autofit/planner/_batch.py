@@ -5,7 +5,6 @@ the budget. A bracket between the largest batch seen to fit and the smallest see
 where memory is not monotonic, and falls back to bisection if the jumps keep missing.
 """
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -24,12 +23,12 @@ _JUMPS = 5
 
 
 class BatchSearch:
-    """`subject_at` traces the step at a batch size, which is always a multiple of `multiple`."""
+    """`subject_at` gives the step at a batch size, and remembers it. The size is always a multiple of `multiple`."""
 
     def __init__(
         self, subject_at: Callable[[int], Subject], start: int, multiple: int, prober: Prober
     ) -> None:
-        self.subject_at = functools.cache(subject_at)
+        self.subject_at = subject_at
         self.start, self.multiple, self.prober = start, multiple, prober
 
     def _rounded(self, batch: float) -> int:
@@ -70,22 +69,18 @@ class BatchSearch:
         speed = self._speed(probe.plan, probe.batch_size, probe.batch_size)
         return Row(label, probe.plan, probe.batch_size, probe.peak_bytes, speed, compiled=True)
 
-    def plan_for(self, base: Plan, slowdown: float | None) -> tuple[Plan, int]:
-        """The leanest remat within `slowdown`, or none, and a batch size near the largest that it fits."""
-        batch, plan = self.start, base
-        for _ in range(3):
-            plan = base if slowdown is None else leanest(self.subject_at(batch), base, slowdown)
-            row = self.estimated_row("", plan, batch)
-            guess = row.batch_size if row else self.multiple
-            if 1 / 1.5 <= guess / batch <= 1.5:
-                break
-            batch, last = guess, batch
-        else:
-            batch = last
-        return plan, batch
+    def plan_at(self, base: Plan, slowdown: float | None, batch: int) -> Plan:
+        """`base` with the leanest remat within `slowdown`, or with none."""
+        return base if slowdown is None else leanest(self.subject_at(batch), base, slowdown)
 
-    def largest(self, plan: Plan, near: int, slowdown: float) -> Probe:
+    def largest(self, base: Plan, slowdown: float | None) -> Probe:
         """The probe of the largest batch that the compiler confirms."""
+        near = self.start
+        plan = self.plan_at(base, slowdown, near)
+        guess = self.estimated_row("", plan, near)
+        if guess and not 0.5 <= guess.batch_size / near <= 2:
+            near = guess.batch_size
+            plan = self.plan_at(base, slowdown, near)
         budget = self.prober.budget
         best: Probe | None = None
         low, high, seen = 0, math.inf, []
@@ -120,19 +115,19 @@ class BatchSearch:
             )
             batch = max(batch, low + self.multiple)
 
-    def _within(self, subject: Subject, plan: Plan, slowdown: float) -> Plan:
+    def _within(self, subject: Subject, plan: Plan, slowdown: float | None) -> Plan:
         """A plan's cuts can move with the batch size, so its time is checked at each."""
-        if subject.estimate(plan).seconds <= slowdown * subject.estimate(Plan()).seconds:
+        if slowdown is None or subject.estimate(plan).seconds <= slowdown * subject.estimate(Plan()).seconds:
             return plan
         return leanest(subject, Plan(bf16=plan.bf16), slowdown)
 
-    def _nothing_fits(self, subject: Subject, plan: Plan, slowdown: float) -> DoesNotFitError:
+    def _nothing_fits(self, subject: Subject, plan: Plan, slowdown: float | None) -> DoesNotFitError:
         goal = Goal("bf16" if plan.bf16 else "exact", may_split=False)
         found = tune(subject, goal, self.prober, executable=False)
         needed = subject.estimate(found.plan).seconds / subject.estimate(Plan()).seconds
         least = min(probe.peak_bytes for probe in self.prober.probes if probe.plan == plan or probe is found)
         return DoesNotFitError(
-            f"Not even batch size {subject.batch_size} fits within {slowdown:g} times the untouched step's time. "
+            f"Not even batch size {subject.batch_size} fits within {slowdown or 1:g} times the untouched step's time. "
             f"It fits at an estimated {needed:.2f} times: raise --max-slowdown, or pass --batch-size "
             f"{subject.batch_size}.",
             least,

@@ -106,8 +106,9 @@ class Subject:
     def options(self, plan: Plan, platform: str) -> dict[str, Any]:
         """The compiler options of `plan`. The user's own come first."""
         ours = dict(compat.remat_options(platform)) if plan.remat is not None else {}
-        if platform == "gpu" and self.rewritten(plan) is not None:
-            # XLA's own pass ignores FLOPs, and makes memory jump about near the size of the card.
+        if platform == "gpu":
+            # XLA's own pass acts only near the size of the card. It ignores FLOPs, so a step can seem to
+            # fit untouched while it pays more than any plan would.
             ours["xla_disable_hlo_passes"] = "rematerialization"
         if platform != "tpu" and plan.bf16:
             ours["xla_allow_excess_precision"] = False  # Or XLA cancels a cast down with the cast back up.

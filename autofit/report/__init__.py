@@ -1,5 +1,7 @@
 """Results as text, JSON, HTML and a tuned config. Internal but for `Report`."""
 
 from autofit.report._report import Report
+from autofit.report._text import printable, table
+from autofit.report._tuned_config import tuned_config
 
-__all__ = ["Report"]
+__all__ = ["Report", "printable", "table", "tuned_config"]

@@ -1,0 +1,77 @@
+"""A report as HTML, with no scripts and nothing to fetch."""
+
+from html import escape
+from typing import TYPE_CHECKING
+
+from autofit._files import MARK
+from autofit._results import Explanation
+from autofit._units import format_bytes
+from autofit.report import _charts, _tables
+
+if TYPE_CHECKING:
+    from autofit.report._report import Report
+
+# Scoped, and in the text's own colour, so that it sits in a light or a dark notebook.
+_STYLE = """
+.autofit { font: 15px/1.5 system-ui, sans-serif; max-width: 980px; margin: 0 auto; }
+.autofit h1 { font-size: 24px; margin: 16px 0 4px; overflow-wrap: anywhere; }
+.autofit h2 { font-size: 16px; margin: 28px 0 6px; }
+.autofit p { margin: 4px 0; opacity: .75; }
+.autofit .figures { display: flex; flex-wrap: wrap; gap: 12px 40px; margin: 14px 0; }
+.autofit .figures b { display: block; font-size: 20px; }
+.autofit .figures span { opacity: .75; font-size: 13px; }
+.autofit .scroll { overflow-x: auto; }
+.autofit table { border-collapse: collapse; font-size: 13.5px; font-variant-numeric: tabular-nums; }
+.autofit th, .autofit td { padding: 4px 16px 4px 0; text-align: left; border-bottom: 1px solid #8884; }
+.autofit td { white-space: pre; }
+.autofit .figure { text-align: right; }
+.autofit svg { width: 100%; height: auto; font-size: 13px; fill: currentColor; }
+"""
+
+
+def _table(table: _tables.Table) -> str:
+    def row(tag: str, cells: list[str]) -> str:
+        kinds = (' class="figure"' * heading.startswith(">") for heading in table.headings)
+        return (
+            "<tr>" + "".join(f"<{tag}{kind}>{escape(c)}</{tag}>" for kind, c in zip(kinds, cells)) + "</tr>"
+        )
+
+    rows = [
+        row("th", [h.removeprefix(">") for h in table.headings]),
+        *(row("td", list(r)) for r in table.rows),
+    ]
+    return f'<h2>{escape(table.title)}</h2><div class="scroll"><table>{"".join(rows)}</table></div>' * bool(
+        table.rows
+    )
+
+
+def fragment(report: "Report", found: Explanation) -> str:
+    batch = f", batch size {report.batch_size}" if report.batch_size else ""
+    figures = {
+        "plan": report.plan.describe(),
+        "peak (compiled)": format_bytes(report.peak_bytes),
+        "budget": format_bytes(report.budget_bytes),
+        "time against untouched (estimated)": f"{report.slowdown:.2f}x",
+    }
+    parts = [
+        f"<h1>{escape(f'{report.name} on {report.target}{batch}')}</h1>",
+        '<div class="figures">',
+        *(f"<div><span>{name}</span><b>{escape(value)}</b></div>" for name, value in figures.items()),
+        "</div>",
+        *(f"<p>{escape(line)}</p>" for line in (report.usable_memory, *report.notes)),
+        "<h2>Memory over one step (estimated)</h2>",
+        _charts.memory(found.before.timeline, found.after.timeline, report.budget_bytes),
+        _table(_tables.frontier(report)),
+        *map(_table, _tables.explanation(report, found)),
+        _table(_tables.probes(report)),
+        f"<p>{escape(_tables.SCOPE)}</p>",
+    ]
+    return f'<style>{_STYLE}</style>\n<div class="autofit">\n' + "\n".join(parts) + "\n</div>"
+
+
+def page(report: "Report", found: Explanation) -> str:
+    return (
+        f'<!doctype html>\n<!-- {MARK} -->\n<html lang="en">\n<meta charset="utf-8">\n'
+        '<meta name="viewport" content="width=device-width"><meta name="color-scheme" content="light dark">\n'
+        f'<title>autofit: {escape(report.name)}</title>\n<body style="margin: 16px">\n{fragment(report, found)}\n</body>\n</html>\n'
+    )

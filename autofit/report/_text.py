@@ -1,2 +1,57 @@
-def summary(r):
-    return r.headline()
+"""A report as plain text."""
+
+import io
+from typing import TYPE_CHECKING
+
+import rich.console
+import rich.table
+import rich.text
+
+from autofit._results import Explanation
+from autofit.report import _tables
+
+if TYPE_CHECKING:
+    from autofit.report._report import Report
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that a name cannot steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+
+
+def table(title: str, headings: list[str] | tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
+    return _render(_tables.Table(title, headings, rows))
+
+
+def _render(found: _tables.Table) -> str:
+    if not found.rows:
+        return ""
+    grid = rich.table.Table(box=None)
+    for heading in found.headings:
+        grid.add_column(heading.removeprefix(">"), justify="right" if heading.startswith(">") else "left")
+    for row in found.rows:
+        grid.add_row(*(rich.text.Text(printable(cell)) for cell in row))
+    output = io.StringIO()
+    rich.console.Console(file=output, width=1000, color_system=None, force_jupyter=False).print(grid)
+    return "\n".join([found.title, *(line.rstrip() for line in output.getvalue().splitlines())])
+
+
+def _joined(*parts: str) -> str:
+    return printable("\n\n".join(filter(None, parts)))
+
+
+def summary(report: "Report") -> str:
+    return _joined(
+        "\n".join([report.usable_memory, *report.notes]),
+        _render(_tables.probes(report)),
+        _render(_tables.frontier(report)),
+        f"{report.headline()}\n{_tables.SCOPE}",
+    )
+
+
+def explanation(report: "Report", found: Explanation) -> str:
+    return _joined(
+        "\n".join([report.headline(), report.usable_memory, *report.notes]),
+        *map(_render, _tables.explanation(report, found)),
+        _tables.SCOPE,
+    )

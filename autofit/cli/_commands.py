@@ -1,0 +1,135 @@
+"""What each command does. Each returns its result as text, and its exit code."""
+
+import argparse
+import json
+import pathlib
+from typing import Any
+
+import autofit
+from autofit import targets as devices
+from autofit._compare import compare
+from autofit._config import Config, check_batch_size
+from autofit._errors import InputError
+from autofit._files import check_output, write_atomically
+from autofit._plan import Plan
+from autofit._search import load_for_target
+from autofit._units import format_bytes
+from autofit.cli import _doctor
+from autofit.cli._progress import progress
+from autofit.report import Report, table
+
+_PLANNING = (
+    "budget",
+    "target",
+    "batch_size",
+    "precision",
+    "reserve",
+    "donate",
+    "mem_fraction",
+    "max_slowdown",
+)
+BROKEN_PROMISE = 1
+
+
+def _tuned_path(config: pathlib.Path) -> pathlib.Path:
+    return config.parent / f"{config.stem}_tuned.py"
+
+
+def _plan(flags: argparse.Namespace, **options: Any) -> Report:
+    if flags.html:
+        if flags.html.resolve() in {
+            path.resolve() for path in (flags.config, options.get("output", flags.config))
+        }:
+            raise InputError(
+                f"--html {flags.html} would replace the config or the tuned config. Choose another path."
+            )
+        check_output(flags.html, flags.force)
+    with progress() as show:
+        report = autofit.search(
+            flags.config, **{name: getattr(flags, name) for name in _PLANNING}, **options, _progress=show
+        )
+    if flags.html:
+        write_atomically(flags.html, report.to_html())
+    return report
+
+
+def search(flags: argparse.Namespace) -> tuple[str, int]:
+    """Find the fastest plan for a batch size, or the largest batch, and write a tuned config."""
+    output = flags.output or _tuned_path(flags.config)
+    report = _plan(flags, objective=flags.objective, measure=flags.measure, output=output, force=flags.force)
+    if flags.json:
+        return json.dumps(report.to_dict() | {"output": str(output)}, indent=2), 0
+    return f"{report}\nWrote {output}", 0
+
+
+def explain(flags: argparse.Namespace) -> tuple[str, int]:
+    """Show where a step's memory goes, before and after its plan."""
+    return _plan(flags).explain(), 0
+
+
+def _plan_to_check(flags: argparse.Namespace, config: Config) -> tuple[Plan, str]:
+    if flags.microbatches is not None or flags.remat is not None or flags.bf16:
+        return Plan(
+            1 if flags.microbatches is None else flags.microbatches, flags.remat, flags.bf16
+        ), "as given"
+    settings = {name: getattr(flags, name) for name in ("budget", "target", "precision")}
+    if not any(settings.values()):
+        sibling = _tuned_path(flags.config)
+        for tuned in (config, *([Config.load(sibling)] if sibling.is_file() else [])):
+            if isinstance(plan := getattr(tuned.module, "plan", None), Plan):
+                return plan, f"from {tuned.path}"
+    with progress() as show:
+        return autofit.search(config, **settings, _progress=show).plan, "from a search"
+
+
+def check(flags: argparse.Namespace) -> tuple[str, int]:
+    """Run the tuned and the untouched step on the same small inputs, and compare every output."""
+    config = load_for_target(flags.config, flags.target)
+    plan, origin = _plan_to_check(flags, config)
+    config = getattr(getattr(config.module, "train_step", None), "tuned_from", config)
+    size = flags.batch_size
+    if size is None:
+        size = 2 * max(plan.microbatches, 2) * config.batch_multiple(8)
+        if isinstance(usual := config.settings.get("batch_size"), int):
+            size = min(size, usual)
+    differences = compare(config, plan, check_batch_size(size))
+    rows = [
+        (d.name, f"{d.error:.2e}", f"{d.allowed:.2e}", f"{d.scale:.2e}", "ok" if d.holds else "DIFFERS")
+        for d in differences
+    ]
+    title = f"{plan.describe()} ({origin}) against the untouched step, run at batch size {size}"
+    promise = (
+        "close to the untouched step's, as bf16 allows"
+        if plan.bf16
+        else "the untouched step's, up to rounding"
+    )
+    broken = sum(not d.holds for d in differences)
+    verdict = (
+        f"{broken} of {len(rows)} outputs are not {promise}."
+        if broken
+        else f"All {len(rows)} outputs are {promise}."
+    )
+    text = table(title, ("output", ">difference", ">allowed", ">largest entry", ""), rows)
+    return f"{text}\n\n{verdict}", BROKEN_PROMISE if broken else 0
+
+
+def targets(flags: argparse.Namespace) -> tuple[str, int]:
+    """List the devices that autofit can compile for, with their usable memory."""
+    rows: list[tuple[str, ...]] = [
+        (
+            row.name,
+            row.description,
+            format_bytes(row.capacity_bytes),
+            format_bytes(row.usable_bytes),
+            "installed" if row.installed else f"missing: {row.install}",
+        )
+        for row in devices.catalog(mem_fraction=flags.mem_fraction)
+    ]
+    title = 'Memory per device. Add a count for several, as in "h100:8".'
+    return table(title, ("target", "device", ">memory", ">usable", "compiler"), rows), 0
+
+
+def doctor(flags: argparse.Namespace) -> tuple[str, int]:
+    """Look for whatever takes or hides accelerator memory on this machine."""
+    devices.prepare_process("auto")
+    return _doctor.render(_doctor.findings()), 0

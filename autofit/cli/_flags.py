@@ -1,0 +1,100 @@
+"""The commands and their flags."""
+
+import argparse
+import pathlib
+import re
+
+from absl.flags import argparse_flags
+
+from autofit._version import __version__
+from autofit.cli import _commands
+
+
+def _number_or_text(text: str) -> int | float | str:
+    """Whatever is not a number is passed on, to be accepted or refused with its own message."""
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    return text
+
+
+def _names(text: str) -> tuple[int | float | str, ...]:
+    return tuple(_number_or_text(name.strip()) for name in text.split(","))
+
+
+class _Parser(argparse_flags.ArgumentParser):
+    def __init__(self, **options: object) -> None:
+        super().__init__(inherited_absl_flags=None, **options)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # So that "-1GiB" is a value, and not a flag.
+
+
+def _add_planning_flags(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("config", type=pathlib.Path, help="a Python file with train_step and example_args(batch_size)")
+    add("--budget", help='memory per device: "80GiB", "80 GB", "90%%" or "auto"')
+    add("--target", help='"auto", "cpu", or a name from `autofit targets`, with a count if need be: "h100:8"')
+    add(
+        "--batch-size",
+        "--batch_size",
+        type=_number_or_text,
+        metavar="N|max",
+        help="default: the config's, else max",
+    )
+    add("--precision", metavar="P", help='"exact" (the default), "allow-bf16" or "bf16"')
+    add("--reserve", metavar="SIZE", help="memory to leave free for everything but this step")
+    add("--donate", type=_names, metavar="ARGS", help='further arguments to donate, as in "params,opt_state"')
+    add("--mem-fraction", type=float, metavar="F", help="the share of a GPU that JAX's pool will have (0.75)")
+    add(
+        "--max-slowdown",
+        type=float,
+        default=1.5,
+        metavar="X",
+        help="the most time to pay for a larger batch (1.5)",
+    )
+    add("--html", type=pathlib.Path, metavar="FILE", help="also write the report as one page")
+    add("--force", action="store_true", help="overwrite files that autofit did not write")
+
+
+def parser() -> argparse.ArgumentParser:
+    root = _Parser(prog="autofit", description="Make a JAX training step fit in accelerator memory.")
+    root.add_argument("--version", action="version", version=f"autofit {__version__}")
+    commands = root.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str) -> argparse.ArgumentParser:
+        function = getattr(_commands, name)
+        found = commands.add_parser(name, help=function.__doc__, description=function.__doc__)
+        found.set_defaults(command=function)
+        return found
+
+    search = command("search")
+    _add_planning_flags(search)
+    search.add_argument("--objective", default="batch", help='what "max" is after: "batch" or "throughput"')
+    search.add_argument("--measure", action="store_true", help="time the best few on the attached device")
+    search.add_argument("-o", "--output", type=pathlib.Path, metavar="FILE", help="default: CONFIG_tuned.py")
+    search.add_argument("--json", action="store_true", help="print one JSON object")
+
+    _add_planning_flags(command("explain"))
+
+    add = command("check").add_argument
+    add("config", type=pathlib.Path, help="a config, or a tuned config")
+    add(
+        "--batch-size",
+        "--batch_size",
+        type=_number_or_text,
+        metavar="N",
+        help="default: the smallest that will do",
+    )
+    add("--microbatches", type=int, metavar="N", help="check this plan, and not the tuned one")
+    add("--remat", type=_number_or_text, metavar="SETTING", help="likewise")
+    add("--bf16", action="store_true", help="likewise")
+    add("--budget", help="with no tuned config and no plan given, search within this first")
+    add("--target", help="likewise")
+    add("--precision", metavar="P", help="likewise")
+
+    command("targets").add_argument(
+        "--mem-fraction", type=float, metavar="F", help="the share of a GPU in JAX's pool"
+    )
+    command("doctor")
+    return root

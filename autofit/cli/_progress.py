@@ -1,0 +1,29 @@
+"""Live progress on stderr: a spinner on a terminal, and a line for each compile everywhere."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+import rich.console
+import rich.text
+
+from autofit._plan import Plan
+from autofit._results import Probe
+from autofit._units import format_bytes
+from autofit.planner import Progress
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Progress]:
+    console = rich.console.Console(file=sys.stderr, highlight=False, markup=False, soft_wrap=True)
+    with console.status("Tracing the step") as status:
+
+        def show(plan: Plan, batch_size: int | None, probe: Probe | None) -> None:
+            candidate = f"batch size {batch_size}, {plan.describe()}"
+            status.update(rich.text.Text("Planning" if probe else f"Compiling {candidate}"))
+            if probe:
+                took = f"{probe.compile_seconds:.0f} s" if probe.compile_seconds else "cached"
+                verdict = "fits" if probe.fits else "over"
+                console.print(f"{candidate}: {format_bytes(probe.peak_bytes)}, {verdict} ({took})")
+
+        yield show

@@ -1,0 +1,45 @@
+"""Memory over a step, drawn as SVG."""
+
+import math
+from collections.abc import Sequence
+
+from autofit._units import format_bytes
+
+_WIDTH, _HEIGHT, _LEFT, _TOP, _BOTTOM = 980, 330, 84, 34, 300
+_BEFORE, _AFTER, _BUDGET = "#8a94a6", "#1f7ae0", "#d9480f"
+
+
+def memory(before: Sequence[int], after: Sequence[int], budget: int) -> str:
+    peak = max(*before, *after, 1)
+    shows_budget = budget <= 4 * peak  # A far larger budget would flatten the curves.
+    top = 1.05 * max(peak, budget * shows_budget)
+
+    def y(size: float) -> str:
+        return f"{_BOTTOM - (_BOTTOM - _TOP) * size / top:.1f}"
+
+    def rule(size: float, style: str) -> str:
+        return f'<line x1="{_LEFT}" x2="{_WIDTH}" y1="{y(size)}" y2="{y(size)}" {style}/>'
+
+    def area(sizes: Sequence[int], colour: str) -> str:
+        step = (_WIDTH - _LEFT) / (len(sizes) - 1)
+        points = " ".join(f"{_LEFT + i * step:.1f},{y(size)}" for i, size in enumerate(sizes))
+        return (
+            f'<polygon points="{_LEFT},{_BOTTOM} {points} {_WIDTH},{_BOTTOM}" fill="{colour}" opacity=".22"/>'
+            f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="1.6"/>'
+        )
+
+    parts = []
+    for size in range(0, int(top) + 1, 2 ** max(math.ceil(math.log2(top / 6)), 0)):
+        label = f'<text x="{_LEFT - 8}" y="{y(size)}" dy="4" text-anchor="end">{format_bytes(size)}</text>'
+        parts += [rule(size, 'stroke="#8884"'), label]
+    curves = [("untouched", before, _BEFORE), *[("with the plan", after, _AFTER)] * (after != before)]
+    parts += [area(sizes, colour) for _, sizes, colour in curves]
+    parts += [rule(budget, f'stroke="{_BUDGET}" stroke-width="2" stroke-dasharray="7 5"')] * shows_budget
+    legend = [*((name, max(sizes), colour) for name, sizes, colour in curves), ("budget", budget, _BUDGET)]
+    for i, (name, size, colour) in enumerate(legend):
+        x = _LEFT + 230 * i
+        parts.append(f'<rect x="{x}" y="6" width="12" height="12" fill="{colour}"/>')
+        parts.append(f'<text x="{x + 18}" y="17">{name}: {format_bytes(size)}</text>')
+    parts.append(f'<text x="{_LEFT}" y="{_HEIGHT - 10}">start of the step</text>')
+    parts.append(f'<text x="{_WIDTH}" y="{_HEIGHT - 10}" text-anchor="end">end</text>')
+    return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="Memory over one step">{"".join(parts)}</svg>'

@@ -1,0 +1,92 @@
+"""A report's tables, which the text and the page both show."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from autofit._results import Breakdown, Explanation, Row
+from autofit._units import format_bytes
+
+if TYPE_CHECKING:
+    from autofit.report._report import Report
+
+SCOPE = "These figures cover this step only. Use reserve= or --reserve to leave room for evaluation and prefetching."
+
+
+class Table(NamedTuple):
+    """A heading that starts with ">" marks a column of figures."""
+
+    title: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+def is_chosen(report: "Report", row: Row) -> bool:
+    return row.compiled and (row.plan, row.batch_size) == (report.plan, report.batch_size)
+
+
+def frontier(report: "Report") -> Table:
+    rows = [
+        (
+            ("* " if is_chosen(report, row) else "  ") + row.label,
+            row.plan.describe(),
+            f"{row.batch_size:,}",
+            format_bytes(row.peak_bytes),
+            "compiled" if row.compiled else "estimated",
+            f"{row.examples_per_second:,.{0 if row.examples_per_second >= 100 else 2}f}",
+            "run" if row.measured else "estimated",
+        )
+        for row in report.frontier
+    ]
+    headings = ("", "plan", ">batch", ">memory", "", ">examples/s", "")
+    return Table("The largest batch of each kind, and the choice (*). bf16 changes results.", headings, rows)
+
+
+def probes(report: "Report") -> Table:
+    rows = [
+        (
+            probe.plan.describe(),
+            f"{probe.batch_size or ''}",
+            format_bytes(probe.peak_bytes),
+            "fits" if probe.fits else "over",
+            f"{probe.compile_seconds:.1f} s" if probe.compile_seconds else "cached",
+        )
+        for probe in report.probes
+    ]
+    return Table(
+        "Candidates compiled", ("plan", ">batch" * bool(report.batch_size), ">memory", "", ">compile"), rows
+    )
+
+
+def explanation(report: "Report", found: Explanation) -> list[Table]:
+    before, after = found.before, found.after
+    versions = {"untouched": before} | ({} if before == after else {"with the plan": after})
+    names = dict.fromkeys(share.name for version in versions.values() for share in version.shares)
+    sizes = [dict(version.shares) for version in versions.values()]
+    peak = [(name, *(format_bytes(size.get(name, 0)) for size in sizes)) for name in names]
+    peak.append(("peak", *(format_bytes(version.peak_bytes) for version in versions.values())))
+    peak.append(("of which grows with the batch", *(format_bytes(v.batch_bytes) for v in versions.values())))
+    peak.append(("FLOPs", *(f"{version.flops:.3g}" for version in versions.values())))
+    arguments = [(format_bytes(size), name) for name, size in found.arguments]
+    arguments += [(format_bytes(size), f"  largest: {name}") for name, size in found.largest_arguments]
+    return [
+        Table("Where the peak goes (estimated)", ("", *(f">{name}" for name in versions)), peak),
+        Table("Arguments", (">size", "path"), arguments),
+        *(_buffers(name, version) for name, version in versions.items()),
+    ]
+
+
+def _buffers(name: str, version: Breakdown) -> Table:
+    rows = [
+        (
+            format_bytes(group.bytes),
+            f"{group.buffers} x {group.shape}",
+            group.description,
+            group.source,
+            group.module,
+            "yes" if group.grows_with_batch else "no",
+        )
+        for group in version.groups
+        if group.bytes * 200 >= version.peak_bytes
+    ]
+    headings = (">size", "buffers", "what", "made at", "module", "grows with batch")
+    return Table(f"Largest buffers at the peak, {name} (estimated)", headings, rows)

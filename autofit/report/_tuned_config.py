@@ -1,0 +1,55 @@
+"""The tuned config. Every value that came from the user is written as a Python literal."""
+
+import ast
+import os
+import pathlib
+from collections.abc import Mapping
+from typing import Any
+
+from autofit._errors import InputError
+from autofit._files import MARK
+from autofit._plan import FORMAT_VERSION
+from autofit._units import format_bytes
+from autofit.report._report import Report
+
+
+def _literal(name: str, value: Any) -> str:
+    try:
+        ast.literal_eval(repr(value))
+    except (ValueError, SyntaxError):
+        raise InputError(
+            f"{name}={value!r} cannot be stored. Use plain numbers, strings, tuples and dicts."
+        ) from None
+    return repr(value)
+
+
+def tuned_config(
+    report: Report, config: pathlib.Path, output: pathlib.Path, settings: Mapping[str, Any]
+) -> str:
+    config = config.resolve()
+    try:
+        relative = pathlib.Path(os.path.relpath(config, output.resolve().parent)).as_posix()
+    except ValueError:  # Another drive.
+        relative = config.as_posix()
+    options = {"config": relative, "searched_at": str(config), **settings}
+    lines = "".join(f"    {name}={_literal(name, value)},\n" for name, value in options.items())
+    return f'''"""{MARK}. Import `train_step` from here, and train with `batch_size`.
+
+The plan compiled to {format_bytes(report.peak_bytes)} of a budget of {format_bytes(report.budget_bytes)} per device.
+"""
+
+import autofit
+
+format_version = {FORMAT_VERSION}
+batch_size = {report.batch_size}
+plan = autofit.{report.plan!r}
+fingerprint = {report.fingerprint!r}
+
+train_step, example_args = autofit.load_tuned(
+    __file__,
+    format_version=format_version,
+    batch_size=batch_size,
+    plan=plan,
+    fingerprint=fingerprint,
+{lines})
+'''
