@@ -26,7 +26,7 @@ class AppliedStep(Wrapper[P, R]):
         plan = dataclasses.replace(self.plan, batch_axes=axes)
         subject.rewritten(plan)  # A refusal comes now, and is not remembered.
         if note := subject.bf16_note(plan):
-            self._say_once(f"autofit: {note}")
+            self._say_once(note)
         return Program(subject, plan)
 
 

@@ -1,13 +1,14 @@
 """`fit_memory`: a step that tunes itself for each signature."""
 
+import logging
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
-from absl import logging
 
 from autofit._errors import DoesNotFitError
+from autofit._log import say
 from autofit._out_of_memory import explain_failure, is_out_of_memory, may_retry
 from autofit._plan import Plan, Precision
 from autofit._results import Probe
@@ -33,15 +34,15 @@ class FittedStep(Wrapper[P, R]):
         self._settings = settings
         self._chosen: dict[Any, Plan] = {}  # By graph, so that each device's thread finds the same plan.
         self._probes: list[Probe] = []
-        self._ceiling = float("inf")  # Lowered when the device runs out of memory despite a plan.
+        self._ceiling: int | None = None  # Lowered when the device runs out of memory despite a plan.
 
-    def tune(self, *args: Any, **kwargs: Any) -> Report:
+    def tune(self, /, *args: Any, **kwargs: Any) -> Report:
         """Chooses the plan for these arguments, which may be `ShapeDtypeStruct`s. Runs nothing.
 
         Raises:
           DoesNotFitError: If no plan fits the budget.
         """
-        report = self._inspect(args, kwargs).report
+        report = self._inspect(args, kwargs)[1].report
         assert report is not None
         return report
 
@@ -52,20 +53,26 @@ class FittedStep(Wrapper[P, R]):
         return self._chosen.get(subject.captured.fingerprint)
 
     def _plan(self, call: Call, captured: Captured, purpose: str) -> Program:
-        start, settings, peers = time.perf_counter(), self._settings, Peers(captured.devices)
+        start, settings = time.perf_counter(), self._settings
+        spread = _devices_around(captured) if purpose == "transform" else 0
+        peers = Peers(jax.devices() if spread > jax.local_device_count() else captured.devices)
+        budget = min(peers.together(lambda: self._budget(captured)))
         subject = Subject(captured, settings.resolve(captured))
-        budget = min(peers.together(lambda: min(settings.allowance(subject.target).bytes, self._ceiling)))
         goal = Goal(settings.precision, self._step.batch_axes(call, settings.batch_axes))
         subject.graph.check_axes(goal.batch_axes)
         prober = Prober(budget, peers, self._probes)
-        if purpose == "transform" and compat.has_named_axes():
-            return Program(subject, estimate_only(subject, goal, prober))
+        if spread:  # The step cannot be compiled apart from the program around it.
+            plan = estimate_only(subject, goal, prober)
+            self._record(
+                captured, plan, f"{captured.name} on {subject.target}: {plan.describe()} (estimated)"
+            )
+            return Program(subject, plan)
 
         probe = tune(subject, goal, prober, executable=True, known=self._known_plan(subject))
         report = summarise(subject, probe, prober, settings, time.perf_counter() - start)
-        if self._chosen.get(captured.fingerprint) != probe.plan:
-            self._announce(report)
-        self._chosen[captured.fingerprint] = probe.plan
+        for note in report.notes:
+            self._say_once(note)
+        self._record(captured, probe.plan, report.headline())
         self._probes += prober.probes
         built = prober.built(subject, probe.plan)
         assert built is not None
@@ -73,13 +80,17 @@ class FittedStep(Wrapper[P, R]):
             subject, probe.plan, report, built.lowered, built.compiled if subject.target.attached else None
         )
 
-    def _announce(self, report: Report) -> None:
-        for note in report.notes:
-            self._say_once(f"autofit: {note}")
-        logging.info("autofit: %s", report.headline())
-        if len(self._chosen) + 1 >= _MANY_TUNINGS:
+    def _budget(self, captured: Captured) -> int:
+        allowed = self._settings.allowance(self._settings.resolve(captured)).bytes
+        return min(allowed, self._ceiling or allowed)
+
+    def _record(self, captured: Captured, plan: Plan, headline: str) -> None:
+        if self._chosen.get(captured.fingerprint) != plan:
+            say(headline, logging.INFO)
+        self._chosen[captured.fingerprint] = plan
+        if len(self._chosen) >= _MANY_TUNINGS:
             self._say_once(
-                f"autofit: {self._step.name} has been tuned for {_MANY_TUNINGS} different signatures, and each "
+                f"{self._step.name} has been tuned for {_MANY_TUNINGS} different signatures, and each "
                 "costs compiles. Pad the inputs to a few fixed shapes, and pass changing numbers as arrays."
             )
 
@@ -99,16 +110,22 @@ class FittedStep(Wrapper[P, R]):
                 failure = explain_failure(captured, call, report)
                 if not retries or not may_retry(captured, call):
                     raise failure from error
-                logging.warning("autofit: %s\nRetrying with a tighter plan.", failure)
+                say(f"{failure}\nRetrying with a tighter plan.")
                 retries -= 1
                 with self._lock:
                     self._ceiling = int(_TIGHTER * report.peak_bytes)
-                    self._chosen.pop(captured.fingerprint, None)
                     try:
                         vars(program).update(vars(self._plan(call, captured, "run")))
                     except DoesNotFitError:
-                        self._ceiling = float("inf")
+                        self._ceiling = None
                         raise failure from error
+
+
+def _devices_around(captured: Captured) -> int:
+    """The size of the mesh that a transformation holds the step's inputs on, or 0 if there is none."""
+    meshes = [v.aval.sharding.mesh for v in captured.graph.inputs if hasattr(v.aval, "sharding")]
+    sizes = [mesh.size for mesh in (*meshes, jax.sharding.get_abstract_mesh()) if not mesh.empty]
+    return max(sizes, default=int(compat.has_named_axes()))
 
 
 @overload
@@ -152,4 +169,8 @@ def fit_memory(
     """
     step, budget = (budget, "auto") if callable(budget) else (None, budget)
     settings = Settings.parse(budget, target, precision, reserve, batch_axes)
-    return FittedStep(step, settings, donate) if step else lambda step: FittedStep(step, settings, donate)
+    return (
+        FittedStep(step, settings, donate)
+        if step is not None
+        else lambda step: FittedStep(step, settings, donate)
+    )

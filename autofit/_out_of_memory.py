@@ -23,7 +23,8 @@ def may_retry(captured: Captured, call: Call) -> bool:
 
 
 def explain_failure(captured: Captured, call: Call, report: Report) -> DoesNotFitError:
-    device, ours = captured.devices[0], set(map(id, call.arrays))
+    device = next(d for d in captured.devices if d.process_index == jax.process_index())
+    ours = set(map(id, call.arrays))
     others: Counter[str] = Counter()
     for array in jax.live_arrays(device.platform):
         if id(array) not in ours and device in array.devices():

@@ -1,24 +1,23 @@
 """Running a rewritten step inside someone else's `jit`, `grad` or `vmap`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
 
 from autofit.capture import Captured
-from autofit.graph import Evaluator, Graph
+from autofit.graph import Evaluator, Graph, compat
 
 
-def call_transformed(captured: Captured, graph: Graph | None, arrays: Sequence[Any]) -> Sequence[Any]:
-    """The rewritten graph has lost its custom derivative rules, so derivatives use the untouched step."""
-    arrays = [*arrays, *captured.closed_over]
+def transformable(captured: Captured, graph: Graph | None) -> Callable[..., Sequence[Any]]:
+    """`graph` as a flat function. It has lost its custom rules, so derivatives use the untouched step."""
     if graph is None:
-        return captured.untouched(*arrays)
+        return captured.untouched
 
     @jax.custom_jvp
     def step(*args: Any) -> list[Any]:
-        return Evaluator().graph(graph, args)
+        return compat.call_unchecked(lambda *xs: Evaluator().graph(graph, xs), args, captured.out_avals)
 
     def step_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
@@ -30,4 +29,4 @@ def call_transformed(captured: Captured, graph: Graph | None, arrays: Sequence[A
         return jax.jvp(untouched, [primals[i] for i in moving], [tangents[i] for i in moving])
 
     step.defjvp(step_jvp, symbolic_zeros=True)
-    return step(*arrays)
+    return jax.jit(step)

@@ -6,14 +6,14 @@ import functools
 import threading
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 import jax
-from absl import logging
 
+from autofit._log import say
 from autofit._plan import Plan
-from autofit._transformed import call_transformed
-from autofit.capture import Call, Captured, Step, abstract, capture
+from autofit._transformed import transformable
+from autofit.capture import Call, Captured, Step, abstract, capture, with_signature
 from autofit.graph import compat
 from autofit.planner import Subject
 from autofit.report import Report
@@ -32,6 +32,18 @@ class Program:
     lowered: jax.stages.Lowered | None = None
     executable: jax.stages.Compiled | None = None
 
+    @functools.cached_property
+    def transformable(self) -> Callable[..., Sequence[Any]]:
+        return transformable(self.subject.captured, self.subject.rewritten(self.plan))
+
+
+class _Signature(NamedTuple):
+    """What `jax.jit` would tell calls apart by. It holds no array."""
+
+    context: Any
+    kinds: list[Any]
+    tree: Any
+
 
 class Wrapper(abc.ABC, Generic[P, R]):
     __name__: str
@@ -39,7 +51,10 @@ class Wrapper(abc.ABC, Generic[P, R]):
     def __init__(self, step: Callable[P, R], donate: Any = None) -> None:
         self._step = Step(step, donate)
         functools.update_wrapper(self, step, updated=())
-        self._programs: list[tuple[Any, Any, list[Any], Program]] = []
+        self.__name__ = self._step.name
+        self._untouched = step
+        self._programs: list[tuple[_Signature, Program]] = []
+        self._recent: list[tuple[_Signature, Program]] = []
         self._lock = threading.RLock()
         self._said: set[str] = set()
 
@@ -47,36 +62,41 @@ class Wrapper(abc.ABC, Generic[P, R]):
     def _plan(self, call: Call, captured: Captured, purpose: str) -> Program:
         """Decides what to run. `purpose` is "run", "inspect" or "transform"."""
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if compat.is_jit_disabled():
+            return self._untouched(*args, **kwargs)
         return self._step.enter(args, kwargs, self._run, runs=True)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else _Method(self, instance)
+        is_bound = isinstance(self._untouched, functools.partial | types.MethodType)
+        binds = not is_bound and hasattr(type(self._untouched), "__get__")
+        return _Method(self, instance) if binds and instance is not None else self
 
-    def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+    def __deepcopy__(self, memo: Any) -> "Wrapper[P, R]":
+        return self  # As for any function.
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The step under its plan, lowered for the target with its compiler options. Runs nothing."""
-        program = self._inspect(args, kwargs)
+        call, program = self._inspect(args, kwargs)
         if program.lowered is None:
             program.lowered = program.subject.lower(program.plan)
-        return program.subject.captured.with_signature(program.lowered)
+        return with_signature(self._step, call, program.subject.captured, program.lowered)
 
-    def _inspect(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Program:
-        return self._step.enter(args, kwargs, lambda *a, **k: self._program(a, k, "inspect")[1], runs=False)
+    def _inspect(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, Program]:
+        return self._step.enter(args, kwargs, lambda *a, **k: self._program(a, k, "inspect"), runs=False)
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         eager = compat.is_eager()
         call, program = self._program(args, kwargs, "run" if eager else "transform")
         captured = program.subject.captured
-        if not eager:
-            self._say_once(
-                f"autofit: {self._step.name} is called inside jax.jit or another transformation. From there "
-                "autofit cannot see donation, shardings or the rest of the program, nor set compiler options, so "
-                "the fit is unconfirmed. Put the decorator outermost to have it confirmed."
-            )
-            return captured.results(
-                call_transformed(captured, program.subject.rewritten(program.plan), call.arrays)
-            )
-        return captured.results(self._execute(program, call))
+        if eager:
+            return captured.results(self._execute(program, call))
+        self._say_once(
+            f"{self._step.name} is called inside jax.jit or another transformation. From there autofit cannot "
+            "see donation, shardings or the rest of the program, nor set compiler options, so the fit is "
+            "unconfirmed. Put the decorator outermost to have it confirmed."
+        )
+        return captured.results(program.transformable(*call.arrays, *captured.closed_over))
 
     def _execute(self, program: Program, call: Call) -> Sequence[Any]:
         return (program.executable or self._compile_here(program))(*call.arrays)
@@ -86,7 +106,7 @@ class Wrapper(abc.ABC, Generic[P, R]):
         with self._lock:
             if not subject.target.attached:
                 self._say_once(
-                    f"autofit: the target of {self._step.name} is {subject.target}, but it is running on "
+                    f"the target of {self._step.name} is {subject.target}, but it is running on "
                     f"{subject.captured.devices[0].device_kind}. This is a dry run of the target's plan."
                 )
                 program.executable = program.executable or subject.lower_here(program.plan).compile()
@@ -98,43 +118,50 @@ class Wrapper(abc.ABC, Generic[P, R]):
     def _say_once(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
-            logging.warning("%s", message)
+            say(message)
 
-    def _find(self, call: Call, context: Any) -> Program | None:
-        for entry in (programs := self._programs):
-            if entry[2] == call.kinds and entry[1] == call.tree and entry[0] == context:
-                if entry is not programs[0]:
-                    self._programs = [entry, *(other for other in programs if other is not entry)]
-                return entry[3]
+    def _find(self, signature: _Signature) -> Program | None:
+        for entries in (self._recent, self._programs):
+            for known, program in entries:
+                if known == signature:
+                    self._recent = [(known, program)]
+                    return program
         return None
 
     def _program(self, args: Sequence[Any], kwargs: dict[str, Any], purpose: str) -> tuple[Call, Program]:
-        call, context = self._step.flatten(args, kwargs), (compat.trace_context(), purpose == "transform")
-        program = self._find(call, context)
+        call = self._step.flatten(args, kwargs)
+        context = (compat.trace_context(), purpose == "transform", self._step.pure)
+        signature = _Signature(context, call.kinds, call.tree)
+        program = self._find(signature)
         if program is not None and (purpose != "inspect" or self._is_complete(program)):
             return call, program
         with self._lock:
-            program = self._find(call, context) or self._equivalent(call, context)
+            call = self._step.flatten(args, kwargs)  # Another thread may have found numbers to be static.
+            signature = _Signature(context, call.kinds, call.tree)
+            program = self._find(signature)
+            if program is None and purpose != "transform":
+                program = self._equivalent(call, signature)
             if program is None or (purpose == "inspect" and not self._is_complete(program)):
                 call, captured = capture(self._step, args, kwargs)
                 program = self._plan(call, captured, purpose)
             if not program.subject.captured.closed_over:
-                self._programs = [(context, call.tree, call.kinds, program), *self._programs]
+                self._recent = [(_Signature(context, call.kinds, call.tree), program)]
+                self._programs = self._recent + self._programs
             return call, program
 
     def _is_complete(self, program: Program) -> bool:
         """Whether `program` has all that `lower` and `tune` give."""
         return True
 
-    def _equivalent(self, call: Call, context: Any) -> Program | None:
+    def _equivalent(self, call: Call, signature: _Signature) -> Program | None:
         """A program that takes these arguments as they are, though it was made from other descriptions."""
-        statics = [kind for kind in call.kinds if type(kind) is list]
-        for other_context, tree, kinds, program in self._programs:
-            alike = other_context == context and tree == call.tree and not context[1]
-            if alike and list(map(type, kinds)) == list(map(type, call.kinds)):
-                if statics == [k for k in kinds if type(k) is list] and _accepts(program, call):
-                    return program
-        return None
+        wanted = _without_arrays(signature)
+        alike = (program for known, program in self._programs if _without_arrays(known) == wanted)
+        return next((program for program in alike if _accepts(program, call)), None)
+
+
+def _without_arrays(signature: _Signature) -> _Signature:
+    return signature._replace(kinds=[kind if type(kind) is list else None for kind in signature.kinds])
 
 
 def _accepts(program: Program, call: Call) -> bool:
@@ -144,15 +171,26 @@ def _accepts(program: Program, call: Call) -> bool:
     for spec, expected, asked, given in zip(
         captured.specs, compiled, captured.in_formats, map(abstract, call.arrays)
     ):
-        if (spec.shape, spec.dtype, spec.weak_type) != (given.shape, given.dtype, given.weak_type):
+        if _type(spec) != _type(given):
             return False
-        if given.sharding is None:
+        if expected is None and program.executable:
+            placed = True  # The step does not read it.
+        elif given.sharding is None:
             placed = spec.sharding is None or asked is not None
         else:
             placed = given.sharding.is_equivalent_to(expected or spec.sharding or here, given.ndim)
         if not placed:
             return False
     return True
+
+
+def _type(spec: jax.ShapeDtypeStruct) -> tuple[Any, ...]:
+    return (
+        spec.shape,
+        jax.dtypes.canonicalize_dtype(spec.dtype, allow_extended_dtype=True),
+        spec.weak_type,
+        spec.is_ref,
+    )
 
 
 class _Method:

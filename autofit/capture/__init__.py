@@ -3,6 +3,7 @@
 from autofit.capture._abstract import abstract_arguments
 from autofit.capture._arguments import Call, abstract
 from autofit.capture._captured import Captured, capture
+from autofit.capture._lowered import with_signature
 from autofit.capture._step import Step
 
-__all__ = ["Call", "Captured", "Step", "abstract", "abstract_arguments", "capture"]
+__all__ = ["Call", "Captured", "Step", "abstract", "abstract_arguments", "capture", "with_signature"]

@@ -30,10 +30,8 @@ def abstract_arguments(make: Callable[[], Any]) -> Any:
 
     def traced() -> list[Any]:
         result, found["graphdef"] = make(), None
-        if any(map(compat.is_nnx_node, jax.tree.leaves(result, is_leaf=compat.is_nnx_node))):
-            found["graphdef"], result = sys.modules["flax.nnx"].split(
-                result
-            )  # This keeps shared objects shared.
+        if compat.holds_nnx(result):  # Splitting keeps shared objects shared.
+            found["graphdef"], result = sys.modules["flax.nnx"].split(result, graph=True)
         leaves, found["tree"] = jax.tree.flatten_with_path(result)
         found["paths"] = [path for path, x in leaves if isinstance(x, jax.core.Tracer)]
         found["leaves"] = [... if isinstance(x, jax.core.Tracer) else x for _, x in leaves]

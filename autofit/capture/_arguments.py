@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from autofit._errors import InputError
 from autofit.graph import compat
 
 ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.Ref)
+NUMBERS = (int, float, complex)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,12 +27,11 @@ def abstract(x: Any) -> jax.ShapeDtypeStruct:
     if isinstance(x, jax.ShapeDtypeStruct):
         return x
     aval = jax.typeof(x)
-    if compat.is_ref(aval):
-        raise InputError(
-            "autofit cannot take a jax.Ref as an argument. Pass an array, and make the ref inside."
-        )
-    sharding = x.sharding if compat.is_concrete(x) and compat.is_committed(x) else None
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding)
+    held = compat.ref_contents(x) if isinstance(x, jax.Ref) and not isinstance(x, jax.core.Tracer) else x
+    sharding = held.sharding if compat.is_concrete(held) and compat.is_committed(held) else None
+    return jax.ShapeDtypeStruct(
+        aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding, is_ref=compat.is_ref(aval)
+    )
 
 
 class Call:
@@ -45,9 +45,24 @@ class Call:
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], scalars: tuple[type, ...]) -> None:
         self.leaves, self.tree = jax.tree_util.tree_flatten((tuple(args), kwargs))
         plain = compat.ArrayImpl
-        self.kinds = [(x.aval, x.sharding) if type(x) is plain else _kind(x, scalars) for x in self.leaves]
+        self.kinds = [
+            (x.aval, x.sharding, x.committed) if type(x) is plain else _kind(x, scalars) for x in self.leaves
+        ]
+        self._sort()
+
+    def _sort(self) -> None:
         self.mask = [type(kind) is tuple for kind in self.kinds]
         self.arrays = self.leaves if all(self.mask) else [x for x, m in zip(self.leaves, self.mask) if m]
+
+    def make_static(self, positions: Iterable[int]) -> None:
+        """Stops tracing the leaves at `positions`, where they are Python numbers."""
+        for i in positions:
+            self.kinds[i] = _kind(self.leaves[i], ()) if type(self.leaves[i]) in NUMBERS else self.kinds[i]
+        self._sort()
+
+    def statics(self) -> list[Any]:
+        """What tells the leaves that are not traced apart."""
+        return [kind for kind in self.kinds if type(kind) is list]
 
     def rebuilt(self, arrays: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments, with `arrays` for the traced leaves."""
@@ -76,7 +91,13 @@ def _kind(x: Any, scalars: tuple[type, ...]) -> Any:
     if isinstance(x, jax.ShapeDtypeStruct):
         return (x, None)
     if isinstance(x, ARRAYS) or type(x) in scalars:
-        return (jax.typeof(x), x.sharding if compat.is_concrete(x) else None)
+        try:
+            spec = abstract(x)
+        except (TypeError, OverflowError) as error:
+            raise InputError(
+                f"The step was given a value that JAX cannot take as an array: {error}"
+            ) from None
+        return (jax.typeof(x), spec.sharding)
     value = x.value if isinstance(x, Static) else x
     try:
         hash(value)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax.extend import core
 
 from autofit._errors import AutofitError, InputError
 from autofit._user_code import describe_failure
-from autofit.capture._arguments import ARRAYS, Call, abstract
+from autofit.capture._arguments import ARRAYS, NUMBERS, Call, abstract
 from autofit.capture._options import JitOptions
 from autofit.capture._step import Step
 from autofit.graph import Evaluator, Graph, OtherDevices, compat, concrete_meshes, fingerprint
@@ -39,6 +40,9 @@ class Captured:
     in_formats: list[Any]
     out_formats: list[Any]
     compiler_options: dict[str, Any]
+    keep_unused: bool
+    donates_quietly: bool
+    out_avals: list[Any]
     in_tree: Any
     out_tree: Any
     out_statics: dict[int, Any]
@@ -53,7 +57,9 @@ class Captured:
         """The devices that the step would run on."""
         for mesh in concrete_meshes(self.graph, [*self.shardings, *self.out_formats]):
             return list(mesh.devices.flat)
-        for sharding in filter(None, self.shardings):
+        constants = [abstract(v.value) for v in self.graph.constants() if compat.is_concrete(v.value)]
+        placed = [*self.shardings, *self.out_formats, *(spec.sharding for spec in constants)]
+        for sharding in (getattr(where, "sharding", where) for where in placed if where):
             with contextlib.suppress(ValueError):  # A sharding over an abstract mesh has no devices.
                 return sorted(sharding.device_set, key=lambda device: device.id)
         default = jax.config.jax_default_device
@@ -101,32 +107,46 @@ class Captured:
         jitted = jax.jit(
             step,
             donate_argnums=[i for i, donated in enumerate(self.donated) if donated],
+            keep_unused=self.keep_unused,
             compiler_options=options or None,
             **given,
         )
-        with compat.eagerly(), jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
+        quietly = compat.ignoring_unusable_donations if self.donates_quietly else contextlib.nullcontext
+        with compat.eagerly(), quietly(), jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
             return jitted.lower(*specs)
-
-    def with_signature(self, lowered: jax.stages.Lowered) -> jax.stages.Lowered:
-        """`lowered`, taking and returning what the user's step does."""
-        outputs = self.out_tree.unflatten(
-            [None if i in self.out_statics else 0 for i in range(self.out_tree.num_leaves)]
-        )
-        return compat.with_signature(lowered, self.in_tree, jax.tree.structure(outputs))
 
 
 def capture(step: Step, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, Captured]:
-    """Traces a call. If a bare step branches on a Python number, or uses it as a shape, its type is static."""
-    choices = step.scalar_choices
-    while True:
+    """Traces a call. A Python number that a bare step branches on, or uses as a shape, becomes static."""
+    call = step.flatten(args, kwargs)
+    try:
+        return call, _trace(step, call)
+    except InputError:
+        if not step.is_bare or not (groups := _number_groups(call)):
+            raise
+
+    def attempt(static: frozenset[int]) -> tuple[Call, Captured]:
         call = step.flatten(args, kwargs)
-        try:
-            return call, _trace(step, call)
-        except InputError:
-            traced, *fewer = step.scalar_choices
-            step.scalar_choices = fewer if fewer and any(type(x) in traced for x in call.arrays) else choices
-            if step.scalar_choices is choices:
-                raise
+        call.make_static(static)
+        return call, _trace(step, call)
+
+    static = frozenset().union(*groups)
+    found = attempt(static)
+    for group in groups:  # A step count or a learning rate stays traced, or each value would be tuned for.
+        if rest := static - group:
+            with contextlib.suppress(InputError):
+                found, static = attempt(rest), rest
+    step.static_numbers[call.tree] = static | step.static_numbers.get(call.tree, frozenset())
+    return found
+
+
+def _number_groups(call: Call) -> list[frozenset[int]]:
+    """The positions of the traced Python numbers, by name: every layer's dropout rate is one group."""
+    groups = defaultdict(set)
+    for i, path in zip((i for i, traced in enumerate(call.mask) if traced), call.paths()):
+        if type(call.leaves[i]) in NUMBERS:
+            groups[path if isinstance(path[-1], jax.tree_util.SequenceKey) else path[-1]].add(i)
+    return list(map(frozenset, groups.values()))
 
 
 def _trace(step: Step, call: Call) -> Captured:
@@ -154,7 +174,7 @@ def _trace(step: Step, call: Call) -> Captured:
     closed, tracers = _lift_tracers(closed)
     specs += map(abstract, tracers)
     leaves = [*step.leaf_names(call), *[("closure", f"[{i}]") for i in range(len(tracers))]]
-    options = JitOptions(closed, step.is_pmap)
+    options = JitOptions(closed)
     return Captured(
         name=step.name,
         graph=options.graph,
@@ -169,6 +189,9 @@ def _trace(step: Step, call: Call) -> Captured:
         in_formats=options.in_formats,
         out_formats=options.out_formats,
         compiler_options=step.compiler_options,
+        keep_unused=options.keep_unused,
+        donates_quietly=compat.donates_quietly(step.fn),
+        out_avals=closed.out_avals,
         in_tree=call.traced_tree(),
         out_tree=returned[0],
         out_statics=returned[1],

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 from jax.experimental.layout import Format
 from jax.extend import core
 
@@ -12,11 +11,12 @@ from autofit.graph import Const, Graph, Var, compat, from_jaxpr
 class JitOptions:
     """Reads a step's jit options off its trace, where every wrapper comes down to one `jit` equation."""
 
-    def __init__(self, closed: Any, is_pmap: bool) -> None:
+    def __init__(self, closed: Any) -> None:
         jaxpr = closed.jaxpr
         calls = [eqn for eqn in jaxpr.eqns if eqn.primitive.name == "jit"]
         given = {id(v) for eqn in calls for v, mark in zip(eqn.invars, eqn.params["donated_invars"]) if mark}
         self.donated = [id(v) in given for v in jaxpr.invars]
+        self.keep_unused = False
         self.in_formats: list[Any] = [None] * len(jaxpr.invars)
         self.out_formats: list[Any] = [None] * len(jaxpr.outvars)
         if len(jaxpr.eqns) != 1 or not calls:
@@ -24,6 +24,7 @@ class JitOptions:
             return
 
         (eqn,) = calls
+        self.keep_unused = eqn.params["keep_unused"]
         inner = from_jaxpr(eqn.params["jaxpr"])
         self.graph = _outer_graph(closed, eqn, inner)
         ins = dict(
@@ -34,14 +35,6 @@ class JitOptions:
         )
         self.in_formats = [ins.get(id(v)) for v in jaxpr.invars]
         self.out_formats = [outs.get(id(v)) for v in jaxpr.outvars]
-        if is_pmap:  # Inside a trace, pmap leaves its shardings to its shard_map.
-            (mapped,) = (e for e in eqn.params["jaxpr"].eqns if e.primitive.name == "shard_map")
-            inside = dict(zip(eqn.params["jaxpr"].jaxpr.invars, map(id, eqn.invars)))
-            specs = {inside.get(v): spec for v, spec in zip(mapped.invars, mapped.params["in_specs"])}
-            mesh = mapped.params["mesh"]
-            self.in_formats = [
-                jax.NamedSharding(mesh, specs[id(v)]) if id(v) in specs else None for v in jaxpr.invars
-            ]
 
 
 def _format(sharding: Any, layout: Any) -> Any:

@@ -10,16 +10,14 @@ import jax
 
 from autofit._errors import InputError
 from autofit._plan import is_integer
-from autofit.capture._arguments import Call, Static
+from autofit.capture._arguments import NUMBERS, Call, Static
 from autofit.graph import compat
+
+_MOST_ARGUMENTS = 256
 
 
 def _is_wrapper(fn: Any) -> bool:
     return compat.is_jit(fn) or compat.is_pmap(fn) or compat.is_nnx_jit(fn) or compat.is_filter_jit(fn)
-
-
-def _holds_nnx(tree: Any) -> bool:
-    return any(map(compat.is_nnx_node, jax.tree.leaves(tree, is_leaf=compat.is_nnx_node)))
 
 
 def _unbind(fn: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
@@ -31,7 +29,11 @@ def _unbind(fn: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
         elif inspect.ismethod(inner):
             inner, args = inner.__func__, (inner.__self__, *args)
         else:
-            return (inner, args, kwargs) if _is_wrapper(inner) or _holds_nnx((args, kwargs)) else (fn, (), {})
+            return (
+                (inner, args, kwargs)
+                if _is_wrapper(inner) or compat.holds_nnx((args, kwargs))
+                else (fn, (), {})
+            )
 
 
 class Step:
@@ -41,39 +43,42 @@ class Step:
         if not callable(fn):
             raise InputError(f"The step must be a function, not {type(fn).__name__}.")
         self.fn, self.bound_args, self.bound_kwargs = _unbind(fn)
-        self.name = getattr(self.fn, "__name__", type(self.fn).__name__)
-        self.is_pmap = compat.is_pmap(self.fn)
-        self.pure, self.compiler_options = compat.nestable(self.fn)
+        self.name = _name(self.fn)
+        self.is_bare = not _is_wrapper(self.fn)
+        self.compiler_options = compat.compiler_options(self.fn)
         self._static_positions, self._static_names = compat.static_arguments(self.fn)
-        self.parameters = _positional_parameters(self.fn)
+        self.parameters = [] if compat.is_nnx_jit_partial(self.fn) else _positional_parameters(self.fn)
         self.donated = self._donated(donate)
-        # The types of Python number that are traced. A bare function's are found by trying each in turn.
-        self.scalar_choices: Sequence[tuple[type, ...]] = [(int, float, complex), (float, complex), ()]
-        if _is_wrapper(self.fn):
-            self.scalar_choices = [() if compat.is_filter_jit(self.fn) else (bool, int, float, complex)]
-        self._bridge: compat.NnxBridge | None = None
+        self._scalars = NUMBERS if self.is_bare else () if compat.is_filter_jit(self.fn) else (bool, *NUMBERS)
+        # For each structure of arguments, the positions of the numbers that a bare step needs the values of.
+        self.static_numbers: dict[Any, frozenset[int]] = {}
         self._lock = threading.Lock()
-        self._may_hold_nnx = compat.is_nnx_jit(self.fn) or not _is_wrapper(self.fn)
+        self._bridge: compat.NnxBridge | compat.PmapBridge | None = None
+        self.pure = compat.nestable(self.fn)
+        if compat.is_pmap(self.fn):
+            self._bridge = compat.PmapBridge(self.fn)
+            self.pure = self._bridge.pure
+        elif compat.is_nnx_jit(self.fn):
+            self._connect_nnx()
 
     def _donated(self, donate: Any) -> set[str]:
         chosen = () if donate is None else donate if isinstance(donate, tuple | list | set) else (donate,)
+        known = _parameters(self.fn) if self.parameters else []
+        is_open = not known or any(p.kind is p.VAR_POSITIONAL for p in known)
         names = set()
         for item in chosen:
-            position = item + len(self.bound_args) if is_integer(item) else None
             if (
-                position is not None
+                is_integer(item)
                 and item >= 0
-                and (position < len(self.parameters) or not self.parameters)
+                and (is_open or item + len(self.bound_args) < len(self.parameters))
             ):
-                names.add(self.argument_name(position))
-            elif isinstance(item, str) and (
-                not self.parameters or item in inspect.signature(self.fn).parameters
-            ):
+                names.add(self.argument_name(item + len(self.bound_args)))
+            elif isinstance(item, str) and (not known or item in (p.name for p in known)):
                 names.add(item)
             else:
                 raise InputError(
                     f"donate takes the positions or names of arguments, and {item!r} is neither. "
-                    f"The step's are: {', '.join(self.parameters)}."
+                    f"The step's are: {', '.join(self.parameters[len(self.bound_args) :])}."
                 )
         return names
 
@@ -109,6 +114,8 @@ class Step:
             ]
             ranks = {i: len(getattr(call.leaves[i], "shape", ())) for i, _ in pairs}
             found = tuple((names[i], range(ranks[i])[axis]) for i, axis in pairs if ranks[i])
+            if not found:
+                raise ValueError("it names no axis of any array")
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise InputError(
                 f"batch_axes={given!r} does not match the step's arguments ({type(error).__name__}: {error}). "
@@ -116,28 +123,38 @@ class Step:
             ) from None
         return found
 
-    def flatten(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
-        if self._static_positions or self._static_names:
-            positions = {i % len(args) if i < 0 else i for i in self._static_positions}
+    def flatten(self, args: Sequence[Any], kwargs: dict[str, Any], has_static: bool = True) -> Call:
+        """`has_static` is False for the arguments of a compiled `jit`, which leave the static ones out."""
+        if has_static and (self._static_positions or self._static_names):
+            positions = {i + len(args) if i < 0 else i for i in self._static_positions}
             args = [Static(x) if i in positions else x for i, x in enumerate(args)]
             kwargs = {k: Static(x) if k in self._static_names else x for k, x in kwargs.items()}
-        return Call(args, kwargs, self.scalar_choices[0])
+        call = Call(args, kwargs, self._scalars)
+        if self.static_numbers:
+            call.make_static(self.static_numbers.get(call.tree, ()))
+        return call
 
     def enter(self, args: Sequence[Any], kwargs: dict[str, Any], handler: Callable, runs: bool) -> Any:
-        """Calls `handler` on pure arguments. If it `runs` the step, changes are written back to NNX objects."""
+        """Calls `handler` on the arguments of `pure`.
+
+        If it `runs` the step, its results are made the step's: changes are written back to NNX objects, say.
+        """
         if self.bound_args or self.bound_kwargs:
             args, kwargs = (*self.bound_args, *args), {**self.bound_kwargs, **kwargs}
-        if self._may_hold_nnx:
-            self._connect(args, kwargs)
+        if self.is_bare and self._bridge is None and compat.holds_nnx((args, kwargs)):
+            self._connect_nnx()
         return self._bridge(handler, runs, args, kwargs) if self._bridge else handler(*args, **kwargs)
 
-    def _connect(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def _connect_nnx(self) -> None:
         with self._lock:
-            if self._may_hold_nnx and (compat.is_nnx_jit(self.fn) or _holds_nnx((args, kwargs))):
-                donated = [i for i, name in enumerate(self.parameters) if name in self.donated]
-                self._bridge = compat.NnxBridge(self.fn, donated)
-                self.pure = self._bridge.pure
-            self._may_hold_nnx = False
+            if self._bridge is None:
+                positions = [i for i in range(_MOST_ARGUMENTS) if self.argument_name(i) in self.donated]
+                bridge = compat.NnxBridge(self.fn, positions, self.donated)
+                self.pure, self._bridge = bridge.pure, bridge
+
+
+def _name(fn: Any) -> str:
+    return _name(fn.func) if isinstance(fn, functools.partial) else getattr(fn, "__name__", type(fn).__name__)
 
 
 def _by_prefix(axes: Any, tree: Any) -> list[tuple[int, Any]]:
@@ -145,9 +162,12 @@ def _by_prefix(axes: Any, tree: Any) -> list[tuple[int, Any]]:
     return [(axis, part) for axis, part in zip(leaves, structure.flatten_up_to(tree)) if axis is not None]
 
 
-def _positional_parameters(fn: Any) -> list[str]:
+def _parameters(fn: Any) -> list[inspect.Parameter]:
     try:
-        parameters = inspect.signature(fn).parameters.values()
+        return list(inspect.signature(fn).parameters.values())
     except (TypeError, ValueError):
         return []
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def _positional_parameters(fn: Any) -> list[str]:
+    return [p.name for p in _parameters(fn) if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]

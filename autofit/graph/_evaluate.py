@@ -69,7 +69,8 @@ class Evaluator:
             params = {name: self._moved(node, value) for name, value in params.items()}
         if node.primitive is None:
             return _HELPERS[node.op](*args, **params)
-        return compat.bind(node.primitive, args, params)
+        # A `cond` or `while` still has the types that a checked `shard_map` gave it.
+        return [compat.unchecked(x) for x in compat.bind(node.primitive, args, params)]
 
     def call(self, node: Node, args: Sequence[Any], body: Body) -> Sequence[Any]:
         """Runs a `scan` or `shard_map` node around `body`."""
@@ -107,8 +108,8 @@ class Evaluator:
 
     def _moved(self, node: Node, value: Any) -> Any:
         assert self.meshes is not None
-        if node.op in ("cond", "while", "custom_linear_solve") and jax.tree.leaves(value):
-            return jax.tree.map(self._moved_jaxpr, value)
+        if node.op in ("cond", "while", "custom_linear_solve", "jit"):
+            value = jax.tree.map(self._moved_jaxpr, value)
         return self.meshes.parameter(value)
 
     def _moved_jaxpr(self, value: Any) -> Any:

@@ -26,7 +26,10 @@ class MeshMap(abc.ABC):
         """What stands for a concrete or abstract mesh."""
 
     def sharding(self, sharding: NamedSharding) -> NamedSharding:
-        return NamedSharding(self.mesh(sharding.mesh), sharding.spec)
+        on_host = sharding.memory_kind == "pinned_host"
+        return NamedSharding(
+            self.mesh(sharding.mesh), sharding.spec, memory_kind="pinned_host" if on_host else None
+        )
 
     def aval(self, aval: Any) -> Any:
         return aval.update(sharding=self.sharding(aval.sharding)) if hasattr(aval, "sharding") else aval

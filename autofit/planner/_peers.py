@@ -6,6 +6,7 @@ Whatever might differ between them (the budget, a cache entry, a compile's resul
 
 import json
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -13,9 +14,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from autofit import _errors
-from autofit.graph import compat
 
 _MESSAGE_BYTES = 4096
+
+
+def _unchanged(x: jax.Array) -> jax.Array:
+    return x
 
 
 class Peers:
@@ -30,12 +34,15 @@ class Peers:
         """Each process's `value`, which must be small and fit for JSON."""
         if not self.several:
             return [value]
+        with ThreadPoolExecutor(1) as thread:  # A new thread is outside any trace, mesh or transfer guard.
+            return thread.submit(self._exchange, value).result()
+
+    def _exchange(self, value: Any) -> list[Any]:
         mesh = Mesh(np.array(self.devices), ("processes",))
         message = np.frombuffer(json.dumps(value).encode().ljust(_MESSAGE_BYTES), np.uint8)[None]
-        with compat.eagerly(), jax.set_mesh(mesh):
-            spread = NamedSharding(mesh, PartitionSpec("processes"))
-            messages = jax.make_array_from_callback((mesh.size, _MESSAGE_BYTES), spread, lambda _: message)
-            everywhere = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec()))(messages)
+        spread = NamedSharding(mesh, PartitionSpec("processes"))
+        messages = jax.make_array_from_callback((mesh.size, _MESSAGE_BYTES), spread, lambda _: message)
+        everywhere = jax.jit(_unchanged, out_shardings=NamedSharding(mesh, PartitionSpec()))(messages)
         return [json.loads(row.tobytes()) for row in np.asarray(everywhere.addressable_data(0))]
 
     def common(self, value: Any) -> Any:

@@ -1,0 +1,61 @@
+"""Reading and binding equations."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jax._src import core
+from jax._src.interpreters import partial_eval
+from jax.extend import core as extend
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr in primitives that lower, and its constants. `ClosedJaxpr` is `Jaxpr` from 0.11 on."""
+    if jaxpr.is_high:  # jax_remat3 and hijax leave call_hi_primitive in the trace.
+        jaxpr = partial_eval.lower_jaxpr2(
+            jaxpr if hasattr(jaxpr, "consts") else extend.ClosedJaxpr(jaxpr, ())
+        )
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, extend.Jaxpr | extend.ClosedJaxpr)
+
+
+def is_closed_jaxpr(value: Any) -> bool:
+    return isinstance(value, extend.ClosedJaxpr)
+
+
+def scan_counts(eqn: Any) -> tuple[int, int]:
+    """A scan's numbers of consts and carries, which 0.11 moved into `ft_in`."""
+    if "ft_in" in eqn.params:
+        consts, carry, _ = eqn.params["ft_in"].unpack()
+        return len(consts), len(carry)
+    return eqn.params["num_consts"], eqn.params["num_carry"]
+
+
+def has_side_effects(eqn: Any) -> bool:
+    """Collectives carry an effect that only names their axis."""
+    return any(not isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
+
+
+def bind(primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
+    result = primitive.bind(*args, **primitive.get_bind_params(dict(params)))
+    return list(result) if primitive.multiple_results else [result]
+
+
+def transforms(source: Any) -> list[str]:
+    """The transformations, such as "jvp" and "transpose", that an equation came out of."""
+    return [entry.name for entry in source.name_stack.stack if type(entry).__name__ == "Transform"]
+
+
+def scopes(source: Any) -> list[str]:
+    """The named scopes, such as Flax modules, that an equation was traced in."""
+    return [entry.name for entry in source.name_stack.stack if type(entry).__name__ == "Scope"]
+
+
+def is_threefry(dtype: Any) -> bool:
+    return getattr(getattr(dtype, "_impl", None), "name", None) == "threefry2x32"
+
+
+def is_ref(aval: Any) -> bool:
+    return type(aval).__name__ == "AbstractRef"

@@ -1,0 +1,22 @@
+"""What depends on the release as a whole."""
+
+from typing import Any
+
+import jax
+
+NEWEST_TESTED_JAX = (0, 12)
+
+
+def untested_note() -> str:
+    if jax.__version_info__[:2] <= NEWEST_TESTED_JAX:
+        return ""
+    return (
+        f"JAX {jax.__version__} is newer than any that this autofit was tested on. "
+        "Confirm the plan with `autofit check`, or upgrade autofit."
+    )
+
+
+def remat_options(platform: str) -> dict[str, Any]:
+    """Compiler options without which XLA would undo recomputation: 0.10 does so on the CPU."""
+    undone = platform == "cpu" and jax.__version_info__ < (0, 12)
+    return {"xla_disable_hlo_passes": "cse_barrier_expander"} if undone else {}
