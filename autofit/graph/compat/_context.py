@@ -19,11 +19,12 @@ def is_jit_disabled() -> bool:
 @contextlib.contextmanager
 def abstract_mesh(value: Any) -> Iterator[None]:
     """`use_abstract_mesh`, without its check that the size stays the same."""
-    previous = config.abstract_mesh_context_manager.swap_local(value)
+    home: Any = config if hasattr(config, "abstract_mesh_context_manager") else mesh  # Moved after 0.10.
+    previous = home.abstract_mesh_context_manager.swap_local(value)
     try:
         yield
     finally:
-        config.abstract_mesh_context_manager.set_local(previous)
+        home.abstract_mesh_context_manager.set_local(previous)
 
 
 def context_mesh() -> Any:
