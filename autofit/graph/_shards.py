@@ -1,7 +1,7 @@
 """A guess at how XLA's partitioner will divide each value, for costing a step per device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jax.sharding import Mesh, NamedSharding
@@ -25,7 +25,7 @@ def layout_of(sharding: Any) -> Layout:
 
 def named_shardings(node: Node) -> list[NamedSharding | None]:
     """The sharding that `node` itself gives to each of its results."""
-    found = [None] * len(node.outputs)
+    found: Sequence[Any] = [None] * len(node.outputs)
     if node.op == "sharding_constraint":
         found = [node.params["sharding"]]
     elif node.op == "device_put":
@@ -109,9 +109,12 @@ class _Spread:
         elif node.body is None:
             for v in sources:
                 for name, (dim, size) in list(self.layouts.get(v, {}).items()):
-                    for tile in follow(node, v, Axis(dim, 1, max(v.shape[dim] // size, 1))):
-                        for u, axis in zip(
-                            *((node.outputs, tile.outputs) if forward else (node.inputs, tile.inputs))
-                        ):
-                            if axis is not None:
-                                self.offer(u, name, axis.dim, size)
+                    for u, moved in _reached(node, v, Axis(dim, 1, max(v.shape[dim] // size, 1)), forward):
+                        self.offer(u, name, moved, size)
+
+
+def _reached(node: Node, v: Var, axis: Axis, forward: bool) -> Iterator[tuple[Var, int]]:
+    """The results of `node`, or its operands, that share `axis` with `v`, and their dimension for it."""
+    for tile in follow(node, v, axis):
+        places = zip(node.outputs, tile.outputs) if forward else zip(node.inputs, tile.inputs)
+        yield from ((u, found.dim) for u, found in places if found is not None)

@@ -24,6 +24,9 @@ class Axis(NamedTuple):
     outer: int = 1
     inner: int = 1
 
+    def rows(self, v: Var) -> int:
+        return v.shape[self.dim] // (self.outer * self.inner)
+
 
 class Factor(NamedTuple):
     inputs: Sequence[int | None]
@@ -42,16 +45,17 @@ class Tile(NamedTuple):
 Rule = Callable[[Node], Iterable[Factor]]
 RULES: dict[str, Rule] = {}
 # These move rows between dimensions, so they are followed one axis at a time.
-REGROUPING = ("reshape", "concatenate", "split")
+REGROUPING = ("reshape", "concatenate", "split", "slice", "pad", "tile")
 
 
 def follow(node: Node, v: Var, axis: Axis) -> list[Tile]:
     """The ways to run `node` on slices in which its operand or result `v` is sliced along `axis`."""
-    rows = v.shape[axis.dim] // (axis.outer * axis.inner)
+    if not v.elements:
+        return []
     if node.op == "reshape":
-        return _follow_reshape(node, v, axis, rows)
-    if node.op in REGROUPING and axis.dim == node.params.get("dimension", node.params.get("axis")):
-        return _follow_pieces(node, axis, rows)
+        return _follow_reshape(node, v, axis, axis.rows(v))
+    if node.op in REGROUPING and (cuts := _cuts(node, axis.dim)) is not None:
+        return _follow_pieces(node, axis, axis.rows(v), cuts)
     values = (*node.inputs, *node.outputs)
 
     def axes(dims: Sequence[int | None]) -> tuple[Axis | None, ...]:
@@ -65,7 +69,7 @@ def follow(node: Node, v: Var, axis: Axis) -> list[Tile]:
 
 
 def _follow_reshape(node: Node, v: Var, axis: Axis, rows: int) -> list[Tile]:
-    if node.params["dimensions"] is not None or len(node.inputs) != 1 or not v.elements:
+    if node.params["dimensions"] is not None or len(node.inputs) != 1:
         return []
     forward = v is node.inputs[0]
     shape = (node.outputs if forward else node.inputs)[0].shape
@@ -78,13 +82,30 @@ def _follow_reshape(node: Node, v: Var, axis: Axis, rows: int) -> list[Tile]:
     return []
 
 
-def _follow_pieces(node: Node, axis: Axis, rows: int) -> list[Tile]:
+def _cuts(node: Node, dim: int) -> Sequence[int] | None:
+    """If `node` joins or parts runs of entries along `dim`, the offsets that its shapes do not show."""
+    params = node.params
+    if node.op in ("concatenate", "split"):
+        return () if dim == params.get("dimension", params.get("axis")) else None
+    if node.op == "pad":
+        *edges, interior = params["padding_config"][dim]
+        return edges if any(edges) and not interior else None
+    if node.inputs[0].shape[dim] == node.outputs[0].shape[dim]:
+        return None
+    if node.op == "slice":
+        return (
+            [params["start_indices"][dim]] if not params["strides"] or params["strides"][dim] == 1 else None
+        )
+    return ()
+
+
+def _follow_pieces(node: Node, axis: Axis, rows: int, cuts: Sequence[int]) -> list[Tile]:
     """Whole batches joined end to end, such as two views of each image, are still sliced by row."""
-    unit = rows * axis.inner
-    sizes = [v.shape[axis.dim] for v in (*node.inputs, *node.outputs)]
-    if any(size % unit or not size for size in sizes):
+    unit, values = rows * axis.inner, (*node.inputs, *node.outputs)
+    sizes = [v.shape[axis.dim] for v in values if v.shape]
+    if not all(sizes) or any(size % unit for size in (*sizes, *cuts)):
         return []
-    axes = tuple(Axis(axis.dim, size // unit, axis.inner) for size in sizes)
+    axes = tuple(axis._replace(outer=v.shape[axis.dim] // unit) if v.shape else None for v in values)
     return [Tile(axes[: len(node.inputs)], axes[len(node.inputs) :])]
 
 
@@ -113,24 +134,47 @@ def _aligned(node: Node, dims: Iterable[int]) -> list[Factor]:
     return [Factor(places(node.inputs, d), places(node.outputs, d)) for d in dims]
 
 
-@rule(*ELEMENTWISE, "sharding_constraint", "reshard", "copy", "threefry2x32", "random_gamma")
-@rule("random_seed", "random_fold_in", "random_clone", "iota")
+@rule(*ELEMENTWISE, "sharding_constraint", "reshard", "copy", "threefry2x32", "random_clone", "iota")
 def _elementwise(node: Node) -> list[Factor]:
     return _aligned(node, range(len(node.outputs[0].shape)))
 
 
-@rule("bitcast_convert_type", "random_wrap", "random_unwrap", "random_split")
+@rule("device_put", "psum", "psum_invariant", "pmax", "pmin", "ppermute")
+def _between_devices(node: Node) -> list[Factor]:
+    positional = any(isinstance(name, int) for name in node.params.get("axes", ()))
+    return _elementwise(node) if len(node.inputs) == 1 and not positional else []
+
+
+@rule("all_gather", "reduce_scatter", "all_to_all")
+def _exchange(node: Node) -> list[Factor]:
+    names = ("all_gather_dimension", "scatter_dimension", "split_axis", "concat_axis")
+    moved = [node.params[name] for name in names if name in node.params]
+    return _aligned(node, _others(_rank(node), moved)) if node.params["tiled"] else []
+
+
+@rule("bitcast_convert_type", "random_wrap", "random_unwrap", "random_seed")
 def _leading(node: Node) -> list[Factor]:
     return _aligned(node, range(min(_rank(node), len(node.outputs[0].shape))))
+
+
+@rule("random_split", "random_fold_in", "random_gamma")
+def _each_key(node: Node) -> list[Factor]:
+    """Only threefry is known to treat an array of keys one by one: `rbg` draws it all from the first."""
+    if not compat.is_threefry(node.inputs[0].dtype):
+        return []
+    return _leading(node) if node.op == "random_split" else _elementwise(node)
 
 
 @rule("random_bits")
 def _random_bits(node: Node) -> list[Factor]:
     """Each key draws on its own. One key's draw can be sliced if it is a function of the index."""
+    if not compat.is_threefry(node.inputs[0].dtype):
+        return []
     with node.context.manager:
-        by_index = jax.config.jax_threefry_partitionable and compat.is_threefry(node.inputs[0].dtype)
-    drawn = range(_rank(node), len(node.outputs[0].shape)) if by_index and len(node.outputs) == 1 else ()
-    return _aligned(node, range(_rank(node))) + [Factor([None], [d]) for d in drawn]
+        drawn = (
+            range(_rank(node), len(node.outputs[0].shape)) if jax.config.jax_threefry_partitionable else ()
+        )
+    return _leading(node) + [Factor([None], [d]) for d in drawn]
 
 
 @rule("broadcast_in_dim")

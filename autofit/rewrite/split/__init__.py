@@ -7,7 +7,7 @@
 The constants, such as the divisor of a mean, are still the full batch's, and so the result is too.
 """
 
-from autofit.rewrite.split._labels import batch_values
+from autofit.rewrite.split._batch import batch_values
 from autofit.rewrite.split._splitter import Splitter
 
 __all__ = ["Splitter", "batch_values"]

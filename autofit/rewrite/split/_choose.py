@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from autofit._errors import CannotSplitError
 from autofit.graph import Graph, Node, Var, node_flops, source_line
+from autofit.rewrite.split._batch import likely_batches
 from autofit.rewrite.split._labels import Follower, Labels, Seed
 from autofit.rewrite.split._passes import Pass, is_heavy, plan_passes
 from autofit.rewrite.split._tiles import Tiling, tile
@@ -39,7 +40,7 @@ class Split:
     def objection(self) -> str | None:
         """Why this split is not worth making, if it is not."""
         runs, tiling = self.runs(), self.tiling
-        costly = [node for node in runs if is_heavy(node)] or runs
+        costly = [node for node in runs if is_heavy(node)] or list(runs)
         if (most := max((runs[node] for node in costly), default=0)) > _MOST_RUNS:
             makers = {v: node for node in tiling.nodes for v in node.outputs}
             middle = [this for this in self.passes if this.results][1:-1]
@@ -78,8 +79,7 @@ class Chooser:
         if seeds:
             self.candidates = [(list(seeds), self.follower.labels(seeds))]
         else:
-            found = [([seed], labels) for seed, labels in self.follower.candidates(graph)]
-            self.candidates = sorted(found, key=lambda candidate: -candidate[1].covered_bytes())
+            self.candidates = [([seed], labels) for seed, labels in likely_batches(graph, self.follower)]
 
     def _split(self, labels: Labels, slices: int) -> Split:
         tiling = tile(self.graph, labels)
@@ -101,16 +101,15 @@ class Chooser:
     def choose(self, slices: int) -> Split:
         if not self.candidates:
             raise CannotSplitError(
-                f"The step cannot be split: none of its inputs has a batch axis. {_ADVICE}"
+                f"The step cannot be split: it has no batch axis of two rows or more. {_ADVICE}"
             )
         best = self.candidates[0][1].covered_bytes()
-        # Only an axis that runs through most of the step is a batch. A layer's width is not.
         close = [c for c in self.candidates[:_AXES_TRIED] if c[1].covered_bytes() >= best - abs(best) / 4]
         long_enough = [(seeds, labels) for seeds, labels in close if labels.rows >= slices]
         if not long_enough:
             raise CannotSplitError(
                 f"The step cannot be split into {slices} microbatches: its batch has only "
-                f"{close[0][1].rows} rows. Ask for fewer."
+                f"{close[0][1].rows} row{'s' * (close[0][1].rows != 1)}. Ask for fewer."
             )
         splits = [self._split(self._joined(*candidate), slices) for candidate in long_enough]
         useful = [split for split in splits if split.objection() is None]

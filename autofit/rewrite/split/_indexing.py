@@ -1,5 +1,8 @@
 """Recognising `x[jnp.arange(n), i]`, which picks from each row but traces as if it mixed them."""
 
+import jax
+import numpy as np
+
 from autofit.graph import Const, Graph, Node, Var, prune
 
 
@@ -18,21 +21,44 @@ def pair_rows(graph: Graph) -> Graph:
 
 def _counting_dim(v: Var, makers: dict[Var, Node]) -> int | None:
     """The dimension along which `v` counts 0, 1, 2 and so on, if it does nothing else."""
+    if v.dtype.kind not in "iu" or v.dtype.itemsize < 4:
+        return None
     node = makers.get(v)
     if node is None:
-        return None
+        return _constant_counting_dim(v)
     if node.op == "iota":
         return node.params["dimension"]
-    if node.op == "select_n" and (test := makers.get(node.inputs[0])) and test.op == "lt":
-        index, zero = test.inputs  # JAX wraps negative indices around, and an iota has none.
-        wraps = index is node.inputs[1] and isinstance(zero, Const) and not zero.shape and zero.value == 0
-        return _counting_dim(index, makers) if wraps else None
-    if node.op == "convert_element_type" and v.dtype.itemsize >= 4 and node.inputs[0].dtype.kind in "iu":
+    if node.op == "select_n" and _never_holds(node.inputs[0], makers):
+        return _counting_dim(node.inputs[1], makers)
+    if node.op in ("convert_element_type", "device_put") and len(node.inputs) == 1:
         return _counting_dim(node.inputs[0], makers)
     if node.op == "broadcast_in_dim" and (dim := _counting_dim(node.inputs[0], makers)) is not None:
         moved = node.params["broadcast_dimensions"][dim]
         return moved if v.shape[moved] == node.inputs[0].shape[dim] else None
     return None
+
+
+def _never_holds(test: Var, makers: dict[Var, Node]) -> bool:
+    """JAX wraps negative indices around, and a range has none."""
+    node = makers.get(test)
+    if node is None or node.op != "lt":
+        return (value := _known(test)) is not None and not value.any()
+    index, zero = node.inputs
+    return (
+        (value := _known(zero)) is not None and not value.any() and _counting_dim(index, makers) is not None
+    )
+
+
+def _known(v: Var) -> np.ndarray | None:
+    if not isinstance(v, Const) or isinstance(v.value, jax.core.Tracer):
+        return None
+    return np.asarray(v.value) if getattr(v.value, "is_fully_addressable", True) else None
+
+
+def _constant_counting_dim(v: Var) -> int | None:
+    value = _known(v) if v.elements in v.shape else None
+    counts = value is not None and np.array_equal(value.ravel(), np.arange(v.elements))
+    return v.shape.index(v.elements) if counts else None
 
 
 def _paired(node: Node, makers: dict[Var, Node]) -> list[Node]:

@@ -8,12 +8,14 @@ all-pairs loss, has no single batch axis. Labels only decide what is tried: `_ti
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from autofit.graph import BARRIER, Const, Graph, Node, Var
 from autofit.graph.axes import Axis, follow
 
 Seed = tuple[Var, Axis]
+# A batch may be made in the step: drawn, counted out, or picked from a data set.
+_SOURCES = ("random_bits", "random_split", "iota", "dynamic_slice")
 
 
 @dataclasses.dataclass
@@ -35,11 +37,33 @@ class Labels:
         return sum(v.bytes if len(found) == 1 else -v.bytes for v, found in self.axes.items())
 
 
+def on_device(whole: Var, shard: Var, axis: Axis) -> Axis | None:
+    """Where the rows of `whole` lie in the `shard` of it that a `shard_map` sees."""
+    devices = whole.shape[axis.dim] // shard.shape[axis.dim]
+    if axis.outer % devices == 0:
+        return axis._replace(outer=axis.outer // devices)
+    return axis if axis.outer == 1 and axis.rows(whole) % devices == 0 else None
+
+
+def across(node: Node) -> list[tuple[Var, Var]]:
+    """Each operand and result of `node`, with the value that stands for it in the body."""
+    assert node.body is not None
+    return [*zip(node.inputs, node.body.inputs), *zip(node.outputs, node.body.outputs)]
+
+
+def is_enterable(node: Node) -> bool:
+    if node.body is None:
+        return False
+    return node.op == "scan" or all(inner.op != "shard_map" for inner in node.body.walk())
+
+
 class Follower:
     def __init__(self, graph: Graph) -> None:
         self.nodes: defaultdict[Var, list[Node]] = defaultdict(list)
         # Values that are one and the same, and by how many dimensions their axes are shifted.
         self.twins: defaultdict[Var, list[tuple[Var, int]]] = defaultdict(list)
+        self.shards: defaultdict[Var, list[Var]] = defaultdict(list)
+        self.wholes: defaultdict[Var, list[Var]] = defaultdict(list)
         self._index(graph)
 
     def _index(self, graph: Graph) -> None:
@@ -49,8 +73,13 @@ class Follower:
                 pairs = zip(node.inputs, node.outputs)
             elif node.op == "scan" and node.body:
                 self._index(node.body)
-                carried = zip(node.scan_inputs(node.body.inputs)[1], node.body.outputs)
-                pairs = (*zip(node.inputs, node.body.inputs), *zip(node.outputs, node.body.outputs), *carried)
+                pairs = (*across(node), *zip(node.scan_inputs(node.body.inputs)[1], node.body.outputs))
+            elif node.body and is_enterable(node):
+                self._index(node.body)
+                for whole, shard in across(node):
+                    if whole.elements:
+                        self.shards[whole].append(shard)
+                        self.wholes[shard].append(whole)
             else:
                 for v in dict.fromkeys((*node.inputs, *node.outputs)):
                     self.nodes[v].append(node)
@@ -61,6 +90,7 @@ class Follower:
     def labels(self, seeds: Iterable[Seed]) -> Labels:
         stack = list(seeds)
         first, along = stack[0]
+        rows = along.rows(first)
         axes: dict[Var, list[Axis]] = {}
         while stack:
             v, axis = stack.pop()
@@ -68,33 +98,32 @@ class Follower:
                 continue
             axes.setdefault(v, []).append(axis)
             stack += [(twin, axis._replace(dim=axis.dim + shift)) for twin, shift in self.twins[v]]
+            stack += self._through_shard_maps(v, axis, rows)
             for node in self.nodes[v]:
                 for tile in follow(node, v, axis):
                     places = zip((*node.inputs, *node.outputs), (*tile.inputs, *tile.outputs))
                     stack += [(u, found) for u, found in places if found is not None]
-        return Labels(first.shape[along.dim] // (along.outer * along.inner), axes)
+        return Labels(rows, axes)
+
+    def _through_shard_maps(self, v: Var, axis: Axis, rows: int) -> Iterator[Seed]:
+        for shard in self.shards[v]:
+            if found := on_device(v, shard, axis):
+                yield shard, found
+        for whole in self.wholes[v]:
+            outer, left = divmod(whole.shape[axis.dim], rows * axis.inner)
+            if not left and on_device(whole, v, found := axis._replace(outer=outer)) == axis:
+                yield whole, found
 
     def candidates(self, graph: Graph) -> list[tuple[Seed, Labels]]:
-        """One labelling for each distinct axis among the inputs, constants and random draws."""
-        drawn = [
-            v for node in graph.nodes if node.op in ("random_bits", "random_split") for v in node.outputs
-        ]
+        """One labelling for each distinct axis among the inputs, constants, ranges and random draws."""
+        made = [v for node in graph.nodes if node.op in _SOURCES for v in node.outputs]
         fixed = [v for node in graph.nodes for v in node.inputs if isinstance(v, Const)]
         seen: set[Seed] = set()
         found = []
-        for v in (*graph.inputs, *fixed, *drawn):
+        for v in (*graph.inputs, *fixed, *made):
             for dim, size in enumerate(v.shape):
                 if size > 1 and v.elements and (seed := (v, Axis(dim))) not in seen:
                     labels = self.labels([seed])
-                    reached = ((u, axis) for u, axes in labels.axes.items() for axis in axes)
-                    seen.update(reached)
+                    seen.update((u, axis) for u, axes in labels.axes.items() for axis in axes)
                     found.append((seed, labels))
         return found
-
-
-def batch_values(graph: Graph) -> set[Var]:
-    """The values that carry the axis which runs through most of `graph`, or through a body in it."""
-    found = [labels for _, labels in Follower(graph).candidates(graph)]
-    values = set(max(found, key=lambda labels: sum(v.bytes for v in labels.axes)).axes) if found else set()
-    bodies = [node.body for node in graph.nodes if node.body and values.isdisjoint(node.body.inputs)]
-    return values.union(*map(batch_values, bodies))

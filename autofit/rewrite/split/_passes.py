@@ -42,6 +42,9 @@ class _Planner:
         self.maker = {v: node for node in tiling.nodes if node in self.tiles for v in node.outputs}
         self.order = {node: i for i, node in enumerate(tiling.nodes)}
         self.largest = max((v.bytes for v in self.maker if v not in tiling.partial), default=0)
+        left_whole = self.small_tails()
+        self.tiles = {node: tile for node, tile in self.tiles.items() if node not in left_whole}
+        self.maker = {v: node for v, node in self.maker.items() if node not in left_whole}
         needed = [v for node in tiling.nodes for v in node.inputs if self.needs_finished(node, v)]
         self.results = dict.fromkeys(v for v in (*needed, *graph.outputs) if v in self.maker)
 
@@ -51,6 +54,28 @@ class _Planner:
         if tile is None or v not in self.maker:
             return True
         return v in self.tiling.partial and any((*tile.inputs, *tile.outputs))
+
+    def small_tails(self) -> set[Node]:
+        """Small work on rows that waits for a sum and ends there, such as the variance of the losses.
+
+        Run whole, it needs a few values stacked. Run on slices, it would need a pass.
+        """
+        small: set[Node] = set()
+        feeds_more: set[Var] = set()
+        for node in filter(self.tiles.__contains__, reversed(self.tiling.nodes)):
+            rows = filter(self.tiling.labels.of, (*node.inputs, *node.outputs))
+            if not is_heavy(node) and feeds_more.isdisjoint(node.outputs) and all(map(self.is_small, rows)):
+                small.add(node)
+            else:
+                feeds_more.update(v for v in node.inputs if not self.needs_finished(node, v))
+        tails, waiting = set(), set[Var]()
+        for node in self.tiling.nodes:
+            if any(v in waiting or (v in self.maker and self.needs_finished(node, v)) for v in node.inputs):
+                if node in small:
+                    tails.add(node)
+                if node in small or node not in self.tiles:
+                    waiting.update(node.outputs)
+        return tails
 
     def earliest(self, choose: Callable[[Var, int], int]) -> dict[Node, int]:
         """The first pass of each node. `choose` gives each result its pass, from the first possible."""
@@ -104,34 +129,46 @@ class _Planner:
         last = self.latest(count)
         passes = [Pass() for _ in range(count + 1)]
         work: list[set[Node]] = [set() for _ in range(count)]
-        for v in self.results:
-            if first[v] == last[v]:
-                work[first[v]] |= self.behind([v], work[first[v]])
+
+        def cheapest(v: Var, soonest: int) -> int:
+            options = range(last[v], soonest - 1, -1)
+            best = next((p for p in options if self.maker[v] in work[p]), None)
+            if best is None:
+                added = {p: self.behind([v], work[p]) for p in options}
+                best = min(added, key=lambda p: sum(map(node_flops, added[p])))
+                work[best] |= added[best]
+            return best
+
+        # The results with the least choice go first, so that the others can join them.
+        for v in sorted(self.results, key=lambda v: (first[v] != last[v], last[v])):
+            cheapest(v, first[v])
 
         def choose(v: Var, soonest: int) -> int:
-            added = {p: self.behind([v], work[p]) for p in range(last[v], soonest - 1, -1)}
-            best = min(added, key=lambda p: sum(map(node_flops, added[p])))
-            work[best] |= added[best]
+            best = cheapest(v, soonest)
             passes[best].results.append(v)
             return best
 
         for node, level in self.earliest(choose).items():
             if node not in self.tiles:
                 passes[level].before.append(node)
-        for index in range(count):
-            self.fill(passes[index], passes[:index])
+        stacked: set[Var] = set()
+        small: dict[Var, Pass] = {}
+        for this in passes[:count]:
+            self.fill(this, stacked, small)
+            stacked.update(this.results)
+            for node in this.nodes * this.sliced:
+                for v in filter(self.is_small, node.outputs):
+                    small.setdefault(v, this)
         return passes
 
-    def fill(self, this: Pass, earlier: list[Pass]) -> None:
-        stacked = {v for p in earlier for v in p.results}
+    def is_small(self, v: Var) -> bool:
+        labels = self.tiling.labels
+        cheap = v.bytes * 16 * self.slices <= self.largest or v.elements == labels.rows
+        return cheap and labels.of(v) is not None
+
+    def fill(self, this: Pass, stacked: set[Var], small: dict[Var, Pass]) -> None:
+        """Finds the nodes of `this`, given what earlier passes have `stacked` or could stack."""
         this.finished = stacked & self.tiling.partial.keys()
-        small = {
-            v: p
-            for p in reversed(earlier)
-            for node in p.nodes * p.sliced
-            for v in node.outputs
-            if self.tiling.labels.of(v) and v.bytes * 16 * self.slices <= self.largest
-        }
         nodes = self.behind(this.results, (), stacked | small.keys())
         edge = [v for node in sorted(nodes, key=self.order.__getitem__) for v in node.inputs if v in small]
         room = self.largest // (4 * self.slices)
@@ -139,7 +176,7 @@ class _Planner:
             if v in stacked or self.maker[v] in nodes:
                 continue
             added = self.behind([v], nodes, stacked)
-            if any(map(is_heavy, added)) and v.bytes <= room:
+            if any(map(is_heavy, added)) and (v.bytes <= room or v.elements == self.tiling.labels.rows):
                 room -= v.bytes
                 small[v].results.append(v)
                 stacked.add(v)

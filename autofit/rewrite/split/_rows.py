@@ -57,6 +57,14 @@ class Rows:
         row += group * np.uint32(self.total // self.groups) + jnp.asarray(self.start + self.offset, np.uint32)
         return (outer * np.uint32(size // axis.outer) + row * np.uint32(axis.inner) + inner).ravel()
 
+    def pick(self, full: Any, axis: Axis) -> Any:
+        """Like `take`, from a value that has every device's rows."""
+        return jnp.take(full, self.positions(full.shape[axis.dim], axis), axis.dim, mode="clip")
+
+    def on_one_of(self, devices: int) -> "Rows":
+        """The same slice, as a `shard_map` sees it that divides the rows among `devices`."""
+        return dataclasses.replace(self, total=self.total // devices, groups=self.groups // devices)
+
     def iota(self, shape: Sequence[int], axis: Axis, dtype: Any) -> jax.Array:
         numbers = self.positions(shape[axis.dim], axis).astype(dtype)
         return lax.broadcast_in_dim(numbers, self.shape(shape, axis), (axis.dim,))
@@ -72,7 +80,7 @@ class Rows:
                 else lax.broadcasted_iota(np.uint32, sliced, d)
             )
             stride = math.prod(shape[d + 1 :])
-            if math.prod(shape[keys.ndim :]) <= 2**32:
+            if math.prod(shape[keys.ndim :]) < 2**32:
                 low += index * np.uint32(stride)
             else:
                 high, low = _add_product(high, low, index, stride)

@@ -11,10 +11,12 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from autofit.graph import BARRIER, Const, Env, Evaluator, ManualAxes, MeshMap, Node, Var, kinds, read
+from autofit.graph import BARRIER, Const, Env, ManualAxes, MeshMap, Node, Var, kinds, read
 from autofit.graph.axes import Axis
+from autofit.rewrite.split._one_slice import OneSlice
 from autofit.rewrite.split._passes import Pass
 from autofit.rewrite.split._rows import Rows
+from autofit.rewrite.split._spread import Spread
 from autofit.rewrite.split._tiles import Tiling
 
 _COMBINE: dict[str, Any] = {
@@ -26,86 +28,6 @@ _COMBINE: dict[str, Any] = {
     "or": jnp.bitwise_or,
     "xor": jnp.bitwise_xor,
 }
-# The parameter of each primitive that spells out the shape of its result.
-_SHAPES = {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}
-
-
-@dataclasses.dataclass(frozen=True)
-class Spread:
-    """The mesh axes that the batch is sharded over. With `local`, each device loops over its own rows."""
-
-    mesh: Any = None
-    axes: tuple[Any, ...] = ()
-    local: bool = False
-
-    @property
-    def devices(self) -> int:
-        return math.prod(self.mesh.shape[name] for name in self.axes)
-
-
-class _Slice(Evaluator):
-    """Runs tiled nodes on `rows`. `first` is whether these rows are the ones that see the addends."""
-
-    def __init__(self, tiling: Tiling, rows: Rows, first: Any, meshes: MeshMap | None) -> None:
-        super().__init__(meshes)
-        self.tiling, self.rows, self.first = tiling, rows, first
-
-    def node(self, node: Node, args: Sequence[Any]) -> Sequence[Any]:
-        tile = self.tiling.tiles.get(node)
-        if tile is None:
-            return super().node(node, args)
-        args = list(args)
-        for i, (v, axis) in enumerate(zip(node.inputs, tile.inputs)):
-            if isinstance(v, Const) and axis is not None:
-                args[i] = self.constant(v, axis)
-        for i in self.tiling.addends.get(node, ()):
-            args[i] = lax.select(
-                jnp.broadcast_to(self.first, np.shape(args[i])), args[i], jnp.zeros_like(args[i])
-            )
-        if node.body is not None:
-            return self.call(node, args, lambda values: self.body(node, values))
-        return self.primitive(node, args, tile.inputs, tile.outputs[0])
-
-    def constant(self, v: Const, axis: Axis) -> Any:
-        return jnp.take(v.value, self.rows.positions(v.shape[axis.dim], axis), axis.dim, mode="clip")
-
-    def body(self, node: Node, args: Sequence[Any]) -> list[Any]:
-        assert node.body is not None
-        tiling = self.tiling.bodies[node]
-        results = _Slice(tiling, self.rows, self.first, self.meshes).graph(
-            node.body.replace(nodes=tiling.nodes), args
-        )
-        for i, v in enumerate(node.body.outputs):
-            if isinstance(v, Const) and (axis := tiling.labels.of(v)):
-                results[i] = self.constant(v, axis)
-        return results
-
-    def primitive(
-        self, node: Node, args: list[Any], axes: Sequence[Axis | None], axis: Axis | None
-    ) -> Sequence[Any]:
-        params = dict(node.params)
-        if axis is None or node.op == BARRIER:
-            return self.bind(node, args, params)
-        out, source = node.outputs[0], axes[0] if axes else None
-        shape = self.rows.shape(out.shape, axis)
-        if node.op == "iota" and params["dimension"] == axis.dim:
-            return [self.placed(self.rows.iota(out.shape, axis, out.dtype), out)]
-        if node.op == "random_bits" and source is None:
-            return [self.placed(self.rows.random_bits(args[0], out.shape, axis, params["bit_width"]), out)]
-        if node.op in _SHAPES:
-            params[_SHAPES[node.op]] = shape
-        elif node.op == "split" and params["axis"] == axis.dim:
-            unit = self.tiling.labels.rows * axis.inner
-            params["sizes"] = tuple(size // unit * shape[axis.dim] // axis.outer for size in params["sizes"])
-        for name in ("limit_indices", "slice_sizes"):
-            if name in params and source is not None and params[name][source.dim] > 1:
-                params[name] = self.rows.shape(params[name], source)
-        return self.bind(node, args, params)
-
-    def placed(self, x: Any, like: Var) -> Any:
-        """Gives `x` the sharding that explicit mesh axes have written into the type of `like`."""
-        sharding = self.meshes.sharding(like.aval.sharding) if self.meshes else like.aval.sharding
-        return jax.sharding.reshard(x, sharding.spec) if any(sharding.spec) else x
 
 
 class PassRunner:
@@ -144,16 +66,16 @@ class PassRunner:
         """The pass's results in full, given the full values in `env`."""
         rows, spread = self.tiling.labels.rows, self.spread
         values = [read(env, v) for v in self.inputs]
-        if spread.local:
+        if spread.stays_on_devices(self.inputs, self.this.results):
             results = self._on_each_device(values)
         else:
-            results = self._loop(values, Rows(rows, spread.devices, 0, 0), True, None)
+            results = self._loop(values, Rows(rows, spread.groups, 0, 0), True, None)
         return [x if x.dtype == v.dtype else x.astype(v.dtype) for v, x in zip(self.this.results, results)]
 
     def _on_each_device(self, values: list[Any]) -> list[Any]:
         """Each device sums its own slices, so the sums cross devices once, after the loop."""
         spread, labels = self.spread, self.tiling.labels
-        rows = labels.rows // spread.devices
+        rows = labels.rows // spread.groups
 
         def spec(axis: Axis | None) -> PartitionSpec:
             return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis.dim, spread.axes)
@@ -184,7 +106,7 @@ class PassRunner:
 
         def add_slice(totals: list[Any], values: Sequence[Any], start: Any, count: int) -> list[Any]:
             rows = dataclasses.replace(all_rows, start=start, count=count)
-            return self._add_slice(totals, values, _Slice(self.tiling, rows, first & (start == 0), meshes))
+            return self._add_slice(totals, values, OneSlice(self.tiling, rows, first & (start == 0), meshes))
 
         totals = [self._blank(v, all_rows, meshes) for v in self.this.results]
         starts = size * jnp.arange(length // size, dtype=np.int32)
@@ -197,7 +119,7 @@ class PassRunner:
             totals = add_slice(totals, values, start, left)
         return totals
 
-    def _add_slice(self, totals: list[Any], values: Sequence[Any], runner: _Slice) -> list[Any]:
+    def _add_slice(self, totals: list[Any], values: Sequence[Any], runner: OneSlice) -> list[Any]:
         labels, rows = self.tiling.labels, runner.rows
         env = {v: rows.take(x, axis) if (axis := labels.of(v)) else x for v, x in zip(self.inputs, values)}
         totals, slots = list(totals), {v: i for i, v in enumerate(self.this.results)}

@@ -9,7 +9,6 @@ from autofit._errors import CannotSplitError
 from autofit.graph import (
     Evaluator,
     Graph,
-    Layout,
     Var,
     concrete_meshes,
     flops,
@@ -22,7 +21,8 @@ from autofit.graph import (
 from autofit.graph.axes import Axis
 from autofit.rewrite.split._choose import Chooser, Split
 from autofit.rewrite.split._indexing import pair_rows
-from autofit.rewrite.split._slices import PassRunner, Spread
+from autofit.rewrite.split._slices import PassRunner
+from autofit.rewrite.split._spread import Spread
 
 
 class Splitter:
@@ -33,6 +33,7 @@ class Splitter:
     ) -> None:
         self.graph, self.shardings = pair_rows(graph), shardings
         self.layouts = spread_shardings(self.graph, shardings)
+        self.meshes = concrete_meshes(self.graph, shardings)
         seeds = {graph.inputs[i]: dim for i, dim in (batch_axes or {}).items()}
         self.choosers = _choosers(self.graph, seeds)
 
@@ -44,19 +45,19 @@ class Splitter:
             except CannotSplitError as error:
                 refusals.append(error)
             else:
-                splits[chooser.graph] = split, self._spread(split)
+                splits[chooser.graph] = split, Spread(self.graph, split, self.layouts, self.meshes)
         if not splits:
             raise refusals[0]
         return splits
 
     def rows(self) -> int:
         """The most slices there can be: the rows on each device."""
-        return min(split.tiling.labels.rows // spread.devices for split, spread in self._splits(2).values())
+        return min(split.tiling.labels.rows // spread.groups for split, spread in self._splits(2).values())
 
     def split(self, slices: int) -> Graph:
         splits = self._splits(slices)
         for split, spread in splits.values():
-            if (rows := split.tiling.labels.rows // spread.devices) < slices:
+            if (rows := split.tiling.labels.rows // spread.groups) < slices:
                 raise CannotSplitError(
                     f"The step cannot be split into {slices} microbatches: each device holds only {rows} "
                     "of the batch's rows. Ask for fewer."
@@ -66,29 +67,6 @@ class Splitter:
         result = from_jaxpr(jax.make_jaxpr(lambda *args: runner.graph(self.graph, args))(*avals))
         spread_shardings(result, self.shardings)
         return result
-
-    def _spread(self, split: Split) -> Spread:
-        labels, mesh = split.tiling.labels, next(iter(concrete_meshes(self.graph, self.shardings)), None)
-
-        def over(v: Var) -> tuple[Any, ...]:
-            axis, layout = labels.of(v), self.layouts.get(v, Layout())
-            return tuple(name for name, (dim, _) in layout.items() if axis and dim == axis.dim)
-
-        sliced = [v for node in split.runs() for v in (*node.inputs, *node.outputs) if labels.of(v)]
-        spread = Spread(mesh, over(max(sliced, key=lambda v: (bool(over(v)), v.total_bytes))))
-        if (
-            mesh is None
-            or not spread.axes
-            or not set(spread.axes) <= set(mesh.axis_names)
-            or labels.rows % spread.devices
-        ):
-            return Spread()
-        # Looping on each device would gather any weight that is sharded over the batch's own mesh axes.
-        weights = [v for v in self.graph.inputs if v not in labels.axes]
-        replicated = not any(set(spread.axes) & set(self.layouts.get(v, ())) for v in weights)
-        leading = all(axis.outer == 1 for v in sliced if (axis := labels.of(v)))
-        plain = all(node.op != "shard_map" for node in self.graph.walk())
-        return Spread(mesh, spread.axes, replicated and leading and plain)
 
 
 def _choosers(graph: Graph, seeds: dict[Var, int]) -> list[Chooser]:

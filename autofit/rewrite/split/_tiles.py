@@ -6,18 +6,13 @@ to this runs on the whole batch. That is what makes a split exact whatever the l
 """
 
 import dataclasses
+import math
 from collections.abc import Collection, Sequence
-
-import jax.numpy as jnp
 
 from autofit.graph import BARRIER, Graph, Node, Var, restrict
 from autofit.graph.axes import ADDENDS, Tile, follow
-from autofit.rewrite.split._labels import Labels
-
-_LINEAR = {"transpose", "reshape", "squeeze", "broadcast_in_dim", "neg", "reduce_sum", "slice", "rev", "copy"}
-_LINEAR |= {"sharding_constraint", "real", "imag", "conj", "convert_element_type", "split", "unstack"}
-_SUMS = {"add", "add_any", "sub", "concatenate", "stack", "pad", "complex"}
-_PRODUCTS = {"mul", "dot_general"}
+from autofit.rewrite.split._labels import Labels, across, is_enterable, on_device
+from autofit.rewrite.split._linear import can_be_summed, linear_addends
 
 
 @dataclasses.dataclass
@@ -29,7 +24,9 @@ class Tiling:
       tiles: The nodes that run on slices. A node that passes partial sums on has a tile without axes.
       partial: How the slices of each partial value combine, such as "sum" or "max".
       addends: Operands that are added to a partial sum without being one. Only the first slice sees them.
-      bodies: The tiling inside each tiled scan.
+      bodies: The tiling inside each tiled scan or `shard_map`.
+      devices: Among how many devices each tiled `shard_map` divides the rows.
+      cut: Nodes in a body that make rows out of none. They run whole in each slice, which keeps its own.
       blockers: The nodes that read rows but must run whole. For a scan, the culprit in its body.
     """
 
@@ -39,10 +36,16 @@ class Tiling:
     partial: dict[Var, str] = dataclasses.field(default_factory=dict)
     addends: dict[Node, Sequence[int]] = dataclasses.field(default_factory=dict)
     bodies: dict[Node, "Tiling"] = dataclasses.field(default_factory=dict)
+    devices: dict[Node, int] = dataclasses.field(default_factory=dict)
+    cut: set[Node] = dataclasses.field(default_factory=set)
     blockers: dict[Node, Node] = dataclasses.field(default_factory=dict)
 
     def sees_rows(self, values: Sequence[Var]) -> bool:
         return any(v in self.labels.axes for v in values)
+
+    def groups(self) -> int:
+        """A slice must take rows from this many equal runs, so that each `shard_map` can divide it."""
+        return math.lcm(*self.devices.values(), *(body.groups() for body in self.bodies.values()))
 
     def add(self, node: Node, tile: Tile | None = None) -> None:
         self.nodes.append(node)
@@ -57,30 +60,41 @@ def tile(graph: Graph, labels: Labels) -> Tiling:
     """The tiling of a whole step, where a finished sum may be used in any way by a later pass."""
     tiling = Tiling(labels)
     for node in graph.nodes:
-        _tile_node(tiling, node, in_loop=False)
+        _tile_node(tiling, node, in_body=False)
     _merge_sums(tiling, graph)
     return tiling
 
 
-def _tile_node(tiling: Tiling, node: Node, in_loop: bool) -> None:
+def _tile_node(tiling: Tiling, node: Node, in_body: bool) -> None:
     values = (*node.inputs, *node.outputs)
     if not tiling.sees_rows(values):
         return tiling.add(node)
-    culprit: Node | None = node
-    if node.repeatable and not any(map(tiling.labels.is_ambiguous, values)):
-        if node.op == BARRIER:
-            return _tile_barrier(tiling, node)
-        culprit = _tile_scan(tiling, node, in_loop) if node.op == "scan" else _tile_primitive(tiling, node)
-    if culprit is not None:
-        tiling.add(node)
-        tiling.blockers[node] = culprit
+    if node.op == BARRIER and len(node.inputs) > 1 and len(parts := _parted(tiling, node)) > 1:
+        for part in parts:
+            _tile_node(tiling, part, in_body)
+        return None
+    if not node.repeatable or any(map(tiling.labels.is_ambiguous, values)):
+        culprit = next((n for n in node.body.walk() if not n.repeatable), node) if node.body else node
+    elif node.op == BARRIER:
+        return tiling.add(node, tiling.labelled(node))
+    else:
+        found = _tile_call(tiling, node, in_body) if is_enterable(node) else _tile_primitive(tiling, node)
+        if found is None:
+            return None
+        if in_body and not any(v in tiling.labels.axes or v in tiling.partial for v in node.inputs):
+            tiling.cut.add(node)
+            return tiling.add(node)
+        culprit = found
+    tiling.add(node)
+    tiling.blockers[node] = culprit
+    return None
 
 
 def _tile_primitive(tiling: Tiling, node: Node) -> Node | None:
     wanted = tiling.labelled(node)
     v, axis = next((v, axis) for v in (*node.inputs, *node.outputs) if (axis := tiling.labels.of(v)))
     for found in follow(node, v, axis):
-        if found[:2] == wanted[:2] and (found.reduce != "sum" or _sums_exactly(node)):
+        if found[:2] == wanted[:2] and (found.reduce != "sum" or can_be_summed(node.outputs[0])):
             tiling.add(node, found)
             if found.reduce:
                 tiling.partial.update(dict.fromkeys(node.outputs, found.reduce))
@@ -89,36 +103,12 @@ def _tile_primitive(tiling: Tiling, node: Node) -> Node | None:
     return node
 
 
-def _sums_exactly(node: Node) -> bool:
-    """A boolean product is no sum, and a slice's sum may overflow eight bits of float."""
-    dtype = node.outputs[0].dtype
-    return dtype != jnp.bool_ and not (jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize == 1)
-
-
-def _tile_barrier(tiling: Tiling, node: Node) -> None:
-    rows = [v in tiling.labels.axes for v in node.outputs]
-    for v, u, sliced in zip(node.inputs, node.outputs, rows):
-        if not sliced:
-            tiling.add(node.replace(inputs=[v], outputs=[u]))
-    node = restrict(node, rows)
-    tiling.add(node, tiling.labelled(node))
-
-
-def _linear_addends(node: Node, partial: Collection[Var]) -> list[int] | None:
-    """If `node` is linear in its partial operands, the other operands that it adds to them."""
-    marks = [v in partial for v in node.inputs]
-    if not node.repeatable or not jnp.issubdtype(node.outputs[0].dtype, jnp.inexact):
-        integer_sum = node.op in ("add", "add_any")
-        return [i for i, mark in enumerate(marks) if not mark] if integer_sum else None
-    if node.op in _SUMS:
-        return [i for i, mark in enumerate(marks) if not mark]
-    if node.op == "select_n" and not marks[0]:
-        return [i for i, mark in enumerate(marks) if i and not mark]
-    if node.op == BARRIER:
-        return [] if all(marks) else None
-    scaled = node.op in _PRODUCTS and sum(marks) == 1
-    first_only = node.op in _LINEAR | {"div"} and marks[0] and sum(marks) == 1
-    return [] if scaled or first_only else None
+def _parted(tiling: Tiling, barrier: Node) -> list[Node]:
+    """One barrier for all the rows, and one for each other value."""
+    pairs = list(zip(barrier.inputs, barrier.outputs))
+    rows = [tiling.labels.of(u) is not None for _, u in pairs]
+    parts = [barrier.replace(inputs=[v], outputs=[u]) for (v, u), sliced in zip(pairs, rows) if not sliced]
+    return [*parts, restrict(barrier, rows)] if any(rows) else parts
 
 
 def _pass_on(tiling: Tiling, node: Node, addends: Sequence[int]) -> None:
@@ -136,11 +126,10 @@ def _merge_sums(tiling: Tiling, graph: Graph) -> None:
     passing = []
     for node in tiling.nodes:
         private = all(v in sums and len(readers[v]) == 1 and v not in outputs for v in node.inputs)
-        if node not in tiling.tiles and node not in tiling.blockers and node.inputs and private:
-            if _linear_addends(node, sums) == [] and len({stage[v] for v in node.inputs}) == 1:
-                sums.update(node.outputs)
-                stage.update(dict.fromkeys(node.outputs, stage[node.inputs[0]]))
-                passing.append(node)
+        free = private and node not in tiling.tiles and node not in tiling.blockers
+        if free and len({stage[v] for v in node.inputs}) == 1 and linear_addends(node, sums) == []:
+            sums.update(node.outputs)
+            passing.append(node)
     merged: set[Var] = set()
     for node in reversed(passing):
         if node.op in ("add", "add_any") or merged.intersection(node.outputs):
@@ -158,70 +147,78 @@ def _stages(tiling: Tiling) -> dict[Var, int]:
     return stage
 
 
-def _tile_scan(tiling: Tiling, node: Node, in_loop: bool) -> Node | None:
-    """A scan is tiled if all of its body is. Sums may build up in its carry, and leave through its ys."""
+def _tile_call(tiling: Tiling, node: Node, in_body: bool) -> Node | None:
+    """A scan or `shard_map` is tiled if all of its body is. Returns the culprit if it is not."""
     assert node.body is not None
-    labels = tiling.labels
-    outer, inner = (*node.inputs, *node.outputs), (*node.body.inputs, *node.body.outputs)
-    if any((labels.of(a) is None) != (labels.of(b) is None) for a, b in zip(outer, inner)):
-        return node  # The loop runs over the batch itself.
-    if in_loop and any(v in tiling.partial for v in node.inputs):
-        consts, _, xs = node.scan_inputs(node.inputs)
-        if any(v in tiling.partial for v in (*consts, *xs)):
-            return node
-    carry = node.scan_inputs(node.body.inputs)[1]
-    starts = node.scan_inputs(node.inputs)[1]
-    summed = {v for v, start in zip(carry, starts) if in_loop and start in tiling.partial}
+    labels, devices = tiling.labels, _devices(tiling.labels, node)
+    if devices is None:
+        return node
+    carry = node.scan_inputs(node.body.inputs)[1] if node.op == "scan" else []
+    # Sums may build up in a carry. Within a body they may also arrive unfinished.
+    arriving = {b for a, b in zip(node.inputs, node.body.inputs) if in_body and a in tiling.partial}
+    summed = set(arriving)
     while True:
         body = _tile_body(node.body, labels, summed)
         if body.blockers:
             return next(iter(body.blockers.values()))
-        ends = {v for v, end in zip(carry, node.body.outputs) if end in body.partial}
-        if ends <= summed:
+        ends = {v: body.partial[end] for v, end in zip(carry, node.body.outputs) if end in body.partial}
+        if ends.keys() <= summed:
             break
-        summed |= ends
-    if ends != summed:
+        summed |= ends.keys()
+    if ends != dict.fromkeys(summed.intersection(carry), "sum"):
         return node
 
     varies = [v in body.partial or v in labels.axes for v in node.body.outputs]
-    if not in_loop and not all(varies):
-        # What does not depend on the batch, such as a key, is made once by a loop of its own.
+    partial = {v: body.partial[end] for v, end in zip(node.outputs, node.body.outputs) if end in body.partial}
+    addends = [i for i, v in enumerate(node.body.inputs) if v in summed - arriving]
+    if not in_body and not all(varies):
+        # What does not depend on the batch, such as a key, is made once by a call of its own.
         fixed = restrict(node, [not mark for mark in varies])
         if tiling.sees_rows(fixed.inputs):
             return node
         tiling.add(fixed)
         node = node.replace(outputs=[v if mark else v.like() for v, mark in zip(node.outputs, varies)])
     tiling.add(node, tiling.labelled(node))
-    assert node.body is not None
-    tiling.bodies[node] = body
-    tiling.partial.update(
-        {v: "sum" for v, end in zip(node.outputs, node.body.outputs) if end in body.partial}
-    )
-    tiling.addends[node] = [
-        i
-        for i, (start, v) in enumerate(zip(node.inputs, node.body.inputs))
-        if v in summed and not (in_loop and start in tiling.partial)
-    ]
+    tiling.partial.update(partial)
+    tiling.bodies[node], tiling.addends[node], tiling.devices[node] = body, addends, devices
     return None
 
 
+def _devices(labels: Labels, node: Node) -> int | None:
+    """Among how many devices `node` divides the rows. None if its body does not see them as rows."""
+    counts = set()
+    for outer, inner in across(node):
+        a, b = labels.of(outer), labels.of(inner)
+        if a and b and (node.op == "scan" or on_device(outer, inner, a) == b):
+            counts.add(a.rows(outer) // b.rows(inner))
+        elif outer in labels.axes or inner in labels.axes:
+            return None  # A loop over the batch itself, say.
+    return counts.pop() if len(counts) == 1 else None
+
+
+def _origin(tiling: Tiling, reader: Node) -> Node:
+    """The reduction over rows behind a partial value that `reader` reads."""
+    for node in reversed(tiling.nodes):
+        if any(v in tiling.partial and v in reader.inputs for v in node.outputs):
+            reader = node
+    return reader
+
+
 def _tile_body(graph: Graph, labels: Labels, summed: Collection[Var]) -> Tiling:
-    """Inside a loop there is no later pass, so a partial sum may only be used linearly."""
+    """Inside a body there is no later pass, so a partial sum may only be used linearly."""
     tiling = Tiling(labels, partial=dict.fromkeys(summed, "sum"))
-    for node in graph.nodes:
-        reads_partial = any(v in tiling.partial for v in node.inputs)
-        if not reads_partial or (node.op == "scan" and tiling.sees_rows(node.inputs)):
-            _tile_node(tiling, node, in_loop=True)
-            if any(tiling.partial.get(v, "sum") != "sum" for v in node.outputs):
-                tiling.blockers[node] = node
-            continue
-        addends = _linear_addends(node, tiling.partial)
-        tiling.add(node)
-        if addends is None or tiling.sees_rows((*node.inputs, *node.outputs)):
-            sources = [
-                n for n in tiling.nodes if any(v in tiling.partial for v in n.outputs if v in node.inputs)
-            ]
-            tiling.blockers[node] = sources[0] if sources else node
-        else:
-            _pass_on(tiling, node, addends)
+    for whole in graph.nodes:
+        for node in _parted(tiling, whole) if whole.op == BARRIER else [whole]:
+            partial = [v for v in node.inputs if v in tiling.partial]
+            sums = all(tiling.partial[v] == "sum" for v in partial)
+            sees_rows = tiling.sees_rows((*node.inputs, *node.outputs))
+            if not partial or (sums and sees_rows and node.body is not None):
+                _tile_node(tiling, node, in_body=True)
+                continue
+            tiling.add(node)
+            addends = linear_addends(node, tiling.partial) if sums and not sees_rows else None
+            if addends is not None:
+                _pass_on(tiling, node, addends)
+            else:
+                tiling.blockers[node] = _origin(tiling, node)
     return tiling

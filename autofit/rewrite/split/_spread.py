@@ -1,0 +1,44 @@
+"""How a batch lies over devices, and so how its slices must."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from autofit.graph import Graph, Layout, Var
+from autofit.rewrite.split._choose import Split
+
+
+class Spread:
+    """The layout of one split.
+
+    Attributes:
+      axes: The axes of `mesh` that the batch is sharded over.
+      groups: A slice takes as many rows from each of this many equal runs: one for each device.
+    """
+
+    def __init__(
+        self, step: Graph, split: Split, layouts: Mapping[Var, Layout], meshes: Sequence[Any]
+    ) -> None:
+        self._tiling, self._layouts = split.tiling, layouts
+        labels = split.tiling.labels
+        sliced = [v for node in split.runs() for v in (*node.inputs, *node.outputs) if labels.of(v)]
+        largest = max(sliced, key=lambda v: (bool(self._over(v)), v.total_bytes))
+        self.axes = self._over(largest)
+        sizes = {name: layouts[largest][name][1] for name in self.axes}
+        if labels.rows % math.prod(sizes.values()):
+            self.axes, sizes = (), {}
+        self.groups = math.lcm(math.prod(sizes.values()), split.tiling.groups())
+        self.mesh: Any = next((mesh for mesh in meshes if sizes.items() <= mesh.shape.items()), None)
+        self._can_map = bool(self.axes) and self.mesh is not None
+        self._can_map &= all(node.op != "shard_map" for node in step.walk())
+
+    def _over(self, v: Var) -> tuple[Any, ...]:
+        axis = self._tiling.labels.of(v)
+        return tuple(name for name, (dim, _) in self._layouts.get(v, {}).items() if axis and dim == axis.dim)
+
+    def stays_on_devices(self, inputs: Sequence[Var], results: Sequence[Var]) -> bool:
+        """Whether each device can loop over its own rows. That would gather weights sharded like them."""
+        labels = self._tiling.labels
+        leading = all(axis.outer == 1 for v in (*inputs, *results) if (axis := labels.of(v)))
+        weights = (self._layouts.get(v, {}) for v in inputs if v not in labels.axes)
+        return self._can_map and leading and not any(name in w for w in weights for name in self.axes)
