@@ -12,7 +12,7 @@ Precision = Literal["exact", "allow-bf16", "bf16"]
 PRECISIONS = ("exact", "allow-bf16", "bf16")
 FORMAT_VERSION = 1
 
-_STRENGTHS = ("elementwise", "blocks", "sub-blocks")
+_STRENGTHS = ("elementwise", "blocks", "max")
 _POLICIES = (
     "nothing_saveable",
     "everything_saveable",
@@ -46,8 +46,8 @@ class Plan:
       microbatches: Run the batch in this many slices, with the full batch's result.
       remat: What to recompute. A number in (0, 1] is the share of the step's estimated working memory to
         stay within, at the least cost in time. "elementwise" repeats only cheap operations, "blocks"
-        keeps only each block's input, and "sub-blocks" also cuts inside blocks. The name of one of
-        `jax.checkpoint_policies` applies that policy within each block.
+        keeps only each block's input, and "max" goes as low as it can, with cuts inside blocks. The name
+        of one of `jax.checkpoint_policies` applies that policy within each block.
       bf16: Run products in bfloat16, and store residuals in it. This changes results.
       batch_axes: Pairs of an argument's path and its axis to split, such as `(("batch['x']", 1),)`.
         By default autofit picks the axis.

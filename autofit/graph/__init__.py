@@ -4,7 +4,7 @@ from autofit.graph import axes, compat, kinds
 from autofit.graph._evaluate import Env, Evaluator, read
 from autofit.graph._fingerprint import fingerprint
 from autofit.graph._fusion import fuse
-from autofit.graph._ir import BARRIER, Const, Graph, Node, Var, pick
+from autofit.graph._ir import BARRIER, Const, Graph, Node, Var, pick, remembered
 from autofit.graph._memory import Buffer, Profile, body_profile, profile, stored_bytes
 from autofit.graph._meshes import ManualAxes, MeshMap, OtherDevices
 from autofit.graph._order import reorder
@@ -58,7 +58,7 @@ __all__ = [
     "pick",
     "profile",
     "prune",
-    "read",
+    "read", "remembered",
     "reorder",
     "restrict",
     "seconds",

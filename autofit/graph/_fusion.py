@@ -7,7 +7,7 @@ results never exist. Here each value either is a *buffer*, or is described by th
 import dataclasses
 from collections.abc import Sequence
 
-from autofit.graph._ir import BARRIER, Const, Graph, Var
+from autofit.graph._ir import BARRIER, Const, Graph, Var, remembered
 from autofit.graph.kinds import COSTLY, FUSIBLE, LIGHT, VIEWS
 
 _MAX_ROOTS = 8
@@ -21,9 +21,13 @@ class Fusion:
     roots: dict[Var, tuple[Var, ...]]
 
     def reads(self, values: Sequence[Var]) -> tuple[Var, ...]:
-        return tuple(dict.fromkeys(root for v in values for root in self.roots.get(v, ())))
+        found: tuple[Var, ...] = ()
+        for v in values:
+            found += self.roots.get(v, ())
+        return found if len(found) < 2 else tuple(dict.fromkeys(found))
 
 
+@remembered
 def fuse(graph: Graph, platform: str = "gpu") -> Fusion:
     demanded = set(graph.outputs)
     readers: dict[Var, int] = {}

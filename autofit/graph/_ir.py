@@ -7,12 +7,14 @@ any other higher-order primitive is one opaque node. Graphs and nodes are not ch
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 BARRIER = "optimization_barrier"
 
 
@@ -122,6 +124,7 @@ class Graph:
     inputs: Sequence[Var]
     nodes: Sequence[Node]
     outputs: Sequence[Var]
+    facts: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     def replace(self, **changes: Any) -> Graph:
         return dataclasses.replace(self, **changes)
@@ -147,6 +150,18 @@ class Graph:
         used = [*self.outputs, *(v for node in self.walk() for v in node.inputs)]
         used += [v for node in self.walk() if node.body for v in node.body.outputs]
         return list({id(v.value): v for v in used if isinstance(v, Const)}.values())
+
+
+def remembered(fn: F) -> F:
+    """Keeps a function's results on the graph that is its first argument, for as long as that lives."""
+
+    @functools.wraps(fn)
+    def wrapper(graph: Graph, *args: Any) -> Any:
+        if (fn, args) not in graph.facts:
+            graph.facts[fn, args] = fn(graph, *args)
+        return graph.facts[fn, args]
+
+    return cast(F, wrapper)
 
 
 def pick(items: Iterable[T], mask: Iterable[bool]) -> list[T]:

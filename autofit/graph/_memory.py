@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autofit.graph._fusion import fuse
-from autofit.graph._ir import BARRIER, Graph, Node, Var
+from autofit.graph._ir import BARRIER, Graph, Node, Var, remembered
 from autofit.graph._tracing import inner_graphs
 from autofit.graph.kinds import ELEMENTWISE, FUSIBLE, LIGHT, VIEWS
 
@@ -49,6 +49,7 @@ def stored_bytes(v: Var, platform: str) -> int:
     return int(v.bytes * min(math.ceil(a / 8) * 8 / a * math.ceil(b / 128) * 128 / b for a, b in pairs))
 
 
+@remembered
 def profile(
     graph: Graph, platform: str = "gpu", copied: Collection[Var] = (), in_loop: bool = False
 ) -> Profile:
@@ -97,7 +98,7 @@ def body_profile(node: Node, platform: str = "gpu") -> Profile:
     assert node.body is not None
     if node.op != "scan":
         return profile(node.body, platform)
-    return profile(node.body, platform, node.scan_inputs(node.body.inputs)[2], in_loop=True)
+    return profile(node.body, platform, tuple(node.scan_inputs(node.body.inputs)[2]), True)
 
 
 def _inner_bytes(node: Node, platform: str) -> int:
@@ -105,4 +106,4 @@ def _inner_bytes(node: Node, platform: str) -> int:
         return 0
     if node.body is not None:
         return body_profile(node, platform).peak
-    return max((profile(graph, platform, in_loop=True).peak for graph in inner_graphs(node)), default=0)
+    return max((profile(graph, platform, (), True).peak for graph in inner_graphs(node)), default=0)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from autofit.graph._fusion import fuse
-from autofit.graph._ir import Graph, Node
+from autofit.graph._ir import Graph, Node, remembered
 from autofit.graph._tracing import inner_graphs
-from autofit.graph.kinds import ELEMENTWISE, PRODUCTS, REDUCTIONS
+from autofit.graph.kinds import ELEMENTWISE, FUSIBLE, PRODUCTS, REDUCTIONS
 
 
 class Rates(NamedTuple):
@@ -22,7 +22,7 @@ class Rates(NamedTuple):
 
 
 # Rewrites may not depend on the target, so they rank their choices on this middling accelerator.
-REFERENCE_RATES = Rates(flops=1e14, bf16_flops=2e14, bandwidth=2e12, launch=0.0)
+REFERENCE_RATES = Rates(flops=2e14, bf16_flops=4e14, bandwidth=2e12, launch=0.0)
 
 
 def node_flops(node: Node) -> float:
@@ -46,10 +46,12 @@ def node_flops(node: Node) -> float:
     return sum(map(flops, inner_graphs(node)))
 
 
+@remembered
 def flops(graph: Graph) -> float:
     return sum(map(node_flops, graph.nodes))
 
 
+@remembered
 def node_seconds(graph: Graph, rates: Rates = REFERENCE_RATES) -> list[float]:
     """The time of each node. A fused node costs its arithmetic, and its consumer pays for the bytes."""
     fusion = fuse(graph, rates.platform)
@@ -67,10 +69,15 @@ def node_seconds(graph: Graph, rates: Rates = REFERENCE_RATES) -> list[float]:
             time += sum(v.bytes for v in node.outputs) / (32 * rates.bandwidth) * (node.op in ELEMENTWISE)
         if written := sum(v.bytes for v in node.outputs if v in fusion.buffers):
             if node.op in ("dynamic_update_slice", "put_step"):
-                moved = 2 * node.inputs[1].bytes
-            else:  # No more is read of a buffer than the operand that is sliced from it.
-                reads = sum(min(r.bytes, 4 * v.bytes) for v in node.inputs for r in fusion.roots.get(v, ()))
-                moved = written + reads
+                moved: float = 2 * node.inputs[1].bytes
+            else:  # A slice reads no more of a buffer than it gives.
+                most = max(
+                    v.elements / v.shards
+                    for v in (node.outputs if node.op in FUSIBLE else (*node.inputs, *node.outputs))
+                )
+                moved = written + sum(
+                    r.bytes * min(1, most * r.shards / (r.elements or 1)) for r in fusion.reads(node.inputs)
+                )
             time = max(time, moved / rates.bandwidth) + rates.launch
         times.append(time)
     return times

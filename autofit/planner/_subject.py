@@ -10,7 +10,7 @@ from autofit._errors import CannotSplitError, InputError
 from autofit._plan import Plan
 from autofit.capture import Captured
 from autofit.graph import Graph, Rates, Var, compat, profile, seconds, stored_bytes
-from autofit.rewrite import Rewriter
+from autofit.rewrite import Rewriter, channels_last
 from autofit.targets import Target
 
 _LAUNCH_SECONDS = {"gpu": 4e-6, "tpu": 2e-6, "cpu": 1e-5}
@@ -110,6 +110,8 @@ class Subject:
             # XLA's own pass acts only near the size of the card. It ignores FLOPs, so a step can seem to
             # fit untouched while it pays more than any plan would.
             ours["xla_disable_hlo_passes"] = "rematerialization"
+        if platform == "cpu" and self.rewritten(plan) is not None:
+            ours["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
         if platform != "tpu" and plan.bf16:
             ours["xla_allow_excess_precision"] = False  # Or XLA cancels a cast down with the cast back up.
         theirs = self.captured.compiler_options
@@ -121,15 +123,18 @@ class Subject:
     def lower(self, plan: Plan, extra_options: dict[str, Any] | None = None) -> jax.stages.Lowered:
         """The plan, lowered for the target."""
         target = self.target
-        options = self.options(plan, target.platform) | (extra_options or {})
         devices = None if target.attached else target.devices(len(self.captured.devices))
-        return self.captured.lower(self.rewritten(plan), options, devices)
+        return self._lower(plan, target.platform, extra_options or {}, devices)
 
     def lower_here(self, plan: Plan) -> jax.stages.Lowered:
         """The plan, lowered for the devices that hold the arguments."""
-        return self.captured.lower(
-            self.rewritten(plan), self.options(plan, self.captured.devices[0].platform), None
-        )
+        return self._lower(plan, self.captured.devices[0].platform, {}, None)
+
+    def _lower(self, plan: Plan, platform: str, extra: dict[str, Any], devices: Any) -> jax.stages.Lowered:
+        graph = self.rewritten(plan)
+        if graph is not None and platform == "cpu":
+            graph = channels_last(graph)
+        return self.captured.lower(graph, self.options(plan, platform) | extra, devices)
 
     def bf16_note(self, plan: Plan) -> str:
         if not plan.bf16 or self.target.has_bf16:

@@ -8,6 +8,7 @@ from autofit._errors import InputError
 from autofit._plan import Plan
 from autofit.graph import Graph, reorder, spread_shardings
 from autofit.rewrite._bf16 import to_bf16
+from autofit.rewrite._hoisted import sink_broadcasts
 from autofit.rewrite.remat import remat
 from autofit.rewrite.split import Splitter
 
@@ -33,14 +34,16 @@ class Rewriter:
         if plan.remat is not None:
             return remat(self(dataclasses.replace(plan, remat=None)), plan.remat)
         if plan.bf16:
-            return to_bf16(self(dataclasses.replace(plan, bf16=False)))
+            return to_bf16(sink_broadcasts(self(dataclasses.replace(plan, bf16=False))))
         if plan.microbatches > 1:
             return self.splitter(plan.batch_axes).split(plan.microbatches)
         return self(Plan())
 
     def splitter(self, batch_axes: tuple[tuple[str, int], ...] = ()) -> Splitter:
         if batch_axes not in self._splitters:
-            self._splitters[batch_axes] = Splitter(self(Plan()), self.shardings, self.check_axes(batch_axes))
+            self._splitters[batch_axes] = Splitter(
+                sink_broadcasts(self(Plan())), self.shardings, self.check_axes(batch_axes)
+            )
         return self._splitters[batch_axes]
 
     def check_axes(self, batch_axes: tuple[tuple[str, int], ...]) -> dict[int, int]:

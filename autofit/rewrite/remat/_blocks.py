@@ -138,6 +138,7 @@ class ForwardPass:
     def ladder(self, index: int) -> tuple[frozenset[int], ...]:
         return _ladder(self.blocks[index].problem)
 
+    @functools.cached_property
     def chain(self) -> Chain:
         starts, count = [block.start for block in self.blocks], len(self.blocks)
 

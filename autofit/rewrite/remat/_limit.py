@@ -1,20 +1,23 @@
 """The least recomputation that keeps a graph's estimated working memory within a limit."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from autofit.graph import Graph, Node, Var, body_profile, profile, seconds
+from autofit.graph import Graph, Node, Var, body_profile, profile, remembered, seconds
 from autofit.rewrite.remat._blocks import ForwardPass, turns
 from autofit.rewrite.remat._chain import Rerun, Schedules
 from autofit.rewrite.remat._cut import PRICES, min_cut
 from autofit.rewrite.remat._loops import recompute_bodies, stacked_bytes
 from autofit.rewrite.remat._nesting import chunkings, nest
 from autofit.rewrite.remat._rerun import with_reruns
+from autofit.rewrite.remat._wide import IS_PIECES, in_pieces
 
 _MOST_PASSES = 12
+_WIDTHS = 2  # How many sizes of wide value, such as scores and then logits, are made in pieces.
 
 
 class _Scored(NamedTuple):
@@ -39,7 +42,7 @@ def within(graph: Graph, limit: float) -> Graph:
     if start.peak <= limit:
         return graph
     results = [start]
-    for variant in _loop_variants(start):
+    for variant in _variants(graph):
         if any(r.peak <= limit and r.seconds <= variant.seconds for r in results):
             break
         results.append(_score(_in_bodies(_in_blocks(variant.graph, limit), limit)))
@@ -48,9 +51,20 @@ def within(graph: Graph, limit: float) -> Graph:
     return _best(results, limit).graph
 
 
-def _loop_variants(start: _Scored) -> Iterator[_Scored]:
-    """Ways to treat the loops of a graph, each slower and smaller than the one before."""
-    variants = [start]
+def _variants(graph: Graph) -> Iterator[_Scored]:
+    """Ways to treat the loops and wide values of a graph, each slower and smaller than the one before."""
+    yield _score(graph)
+    yield from _other_variants(graph)
+
+
+@remembered
+def _other_variants(graph: Graph) -> list[_Scored]:
+    start = _score(graph)
+    variants, pieces = [], graph
+    for _ in range(_WIDTHS):
+        if (narrower := in_pieces(pieces)) is pieces:
+            break
+        variants.append(_score(pieces := narrower))
     if stacked_bytes(start.graph) * 20 >= start.peak:
         moved = [
             recompute_bodies(start.graph, lambda p, _, price=price: min_cut(p, price)) for price in PRICES
@@ -58,11 +72,11 @@ def _loop_variants(start: _Scored) -> Iterator[_Scored]:
         longest = max(node.params.get("length", 1) for node in start.graph.nodes if node.body)
         nested = [nest(graph, levels) for graph in (start.graph, moved[-1]) for levels in chunkings(longest)]
         variants += map(_score, (*moved, *nested))
-    lowest = math.inf
-    for variant in sorted(variants, key=lambda v: (v is not start, v.seconds, v.peak)):
-        if variant.peak < 0.98 * lowest:
-            lowest = variant.peak
-            yield variant
+    worthwhile = [start]
+    for variant in sorted(variants, key=lambda v: (v.seconds, v.peak)):
+        if variant.peak < 0.98 * worthwhile[-1].peak:
+            worthwhile.append(variant)
+    return worthwhile[1:]
 
 
 def _in_bodies(graph: Graph, limit: float) -> Graph:
@@ -71,7 +85,12 @@ def _in_bodies(graph: Graph, limit: float) -> Graph:
         return graph
     memory, nodes = profile(graph), list(graph.nodes)
     for i, node in enumerate(nodes):
-        if node.body is not None and memory.live[i] > limit and memory.inner[i] * 10 >= memory.live[i]:
+        if (
+            node.body
+            and IS_PIECES not in node.params
+            and memory.live[i] > limit
+            and memory.inner[i] * 10 >= memory.live[i]
+        ):
             overhead = body_profile(node).peak - profile(node.body).peak
             body = within(node.body, limit - (memory.live[i] - memory.inner[i]) - overhead)
             nodes[i] = node if body is node.body else node.replace(body=body)
@@ -89,7 +108,7 @@ def _in_blocks(graph: Graph, limit: float) -> Graph:
         fresh = [i for i in hinted if graph.nodes[i].outputs and graph.nodes[i].outputs[0] not in done]
         fresh = [i for i in fresh if memory.live[i] * 4 >= memory.peak][:1]
         done.update(graph.nodes[i].outputs[0] for i in fresh)
-        forward = ForwardPass(graph, memory, fresh[0] if fresh else peak)
+        forward = _forward_pass(graph, fresh[0] if fresh else peak)
         result = _schedule(forward, limit) if len(forward.blocks) > 1 else graph
         after = profile(result)
         if (
@@ -103,6 +122,11 @@ def _in_blocks(graph: Graph, limit: float) -> Graph:
     return graph
 
 
+@remembered
+def _forward_pass(graph: Graph, turn: int) -> ForwardPass:
+    return ForwardPass(graph, profile(graph), turn)
+
+
 def _is_relief(before: np.ndarray, after: np.ndarray) -> bool:
     """Whether one of several equal peaks is gone."""
     return (
@@ -113,7 +137,7 @@ def _is_relief(before: np.ndarray, after: np.ndarray) -> bool:
 
 def _schedule(forward: ForwardPass, limit: float) -> Graph:
     """The chain's numbers are close, not exact, so each schedule is checked on the graph that it gives."""
-    chain = forward.chain()
+    chain = forward.chain
     top = max(1.1 * limit, 1.5 * max(chain.working))
     while (schedules := Schedules(chain, int(top))).least_bytes() == math.inf:
         if top > 4 * forward.memory.peak:
@@ -126,13 +150,16 @@ def _schedule(forward: ForwardPass, limit: float) -> Graph:
             return last.due, list(forward.graph.nodes[first.start : last.stop])
         return last.due, last.chosen(forward.ladder(rerun.last)[rerun.option])
 
+    @functools.cache
+    def scored(reruns: tuple[Rerun, ...]) -> _Scored:
+        return _score(with_reruns(forward, map(nodes, reruns)))
+
     results, aim, least = [], limit, schedules.least_bytes()
     for _ in range(5):
-        results.append(_score(with_reruns(forward, map(nodes, schedules.reruns(max(aim, least))))))
+        results.append(scored(tuple(schedules.reruns(max(aim, least)))))
         if results[-1].peak <= limit or aim <= least:
             break
         aim -= max(results[-1].peak - limit, 2 * schedules.slot)
     if results[-1].peak > limit:  # Out of reach: do not pay for the last scrap.
-        aims = (1.03 * least, 1.1 * least)
-        results += [_score(with_reruns(forward, map(nodes, schedules.reruns(aim)))) for aim in aims]
+        results.append(scored(tuple(schedules.reruns(1.02 * least + 2 * schedules.slot))))
     return _best(results, limit).graph

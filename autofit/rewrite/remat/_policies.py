@@ -30,7 +30,7 @@ def _following(saveable: Callable[..., bool]) -> Chooser:
 
 
 def by_name(graph: Graph, name: str) -> Graph:
-    policy = "nothing_saveable" if name in ("blocks", "sub-blocks") else name
+    policy = "nothing_saveable" if name == "blocks" else name
     choose = _elementwise if name == "elementwise" else _following(getattr(jax.checkpoint_policies, policy))
     nodes = [
         n.replace(body=by_name(n.body, name)) if n.body and holds_gradient(n.body) else n for n in graph.nodes
@@ -41,7 +41,7 @@ def by_name(graph: Graph, name: str) -> Graph:
     *hinted, peak = turns(graph, profile(graph))
     # Later passes go first, so that the positions of the earlier ones still hold.
     for turn in sorted(hinted or [peak], reverse=True):
-        forward = ForwardPass(graph, profile(graph), turn, coarse=name != "sub-blocks")
+        forward = ForwardPass(graph, profile(graph), turn, coarse=True)
         if blocks := forward.blocks[:-1] or forward.blocks:
             reruns = [
                 (b.due, [n for n in b.chosen(choose(b.problem, b.nodes)) if n.body is None]) for b in blocks

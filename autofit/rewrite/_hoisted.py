@@ -1,0 +1,43 @@
+"""Moving broadcasts back into the loops that JAX hoisted them out of.
+
+Differentiating a `scan` moves whatever does not change between steps out of it. For an attention mask that
+is a broadcast as large as the scores, which then has to be stored, where in the body it would be fused.
+"""
+
+from autofit.graph import Graph, Node, Var, kinds, prune, remembered
+
+_CHEAP = kinds.VIEWS | {"broadcast_in_dim", "convert_element_type"}
+
+
+@remembered
+def sink_broadcasts(graph: Graph) -> Graph:
+    if not any(node.body for node in graph.nodes):
+        return graph
+    makers = graph.producers()
+    return prune(graph.replace(nodes=[_sunk(node, makers) if node.body else node for node in graph.nodes]))
+
+
+def _expansion(v: Var, makers: dict[Var, Node]) -> list[Node]:
+    """The nodes, in order, that blow something much smaller up into `v`."""
+    chain, source = [], v
+    while (node := makers.get(source)) and len(node.inputs) == 1 and node.op in _CHEAP:
+        chain.append(node)
+        source = node.inputs[0]
+        if 2 * source.elements <= v.elements:
+            return chain[::-1]
+    return []
+
+
+def _sunk(loop: Node, makers: dict[Var, Node]) -> Node:
+    assert loop.body is not None
+    inputs, body = list(loop.inputs), loop.body
+    inner, prologue = list(body.inputs), []
+    for i in range(loop.params.get("num_consts", 0)):
+        if chain := _expansion(inputs[i], makers):
+            names = {(source := chain[0].inputs[0]): source.like()}
+            prologue += [node.cloned(names) for node in chain]
+            prologue[-1] = prologue[-1].replace(outputs=[inner[i]])
+            inputs[i], inner[i] = source, names[source]
+    return loop.replace(
+        inputs=inputs, body=sink_broadcasts(Graph(inner, [*prologue, *body.nodes], body.outputs))
+    )

@@ -1,0 +1,172 @@
+"""Cuts inside a block: values too wide to hold whole are made a few rows at a time.
+
+Attention scores and logits are many times larger than anything that goes into or comes out of them. Once
+a block is recomputed they are most of the peak, and no choice of what to keep can lower that. So each
+stretch of work on them becomes a short loop over rows, and the backward stretch makes them again from
+their narrow inputs, as FlashAttention does by hand.
+"""
+
+from collections.abc import Iterator
+
+import jax
+
+from autofit._errors import CannotSplitError
+from autofit.graph import Const, Graph, Node, Var, fingerprint, kinds, profile, prune, remembered, seconds
+from autofit.rewrite.remat._blocks import free_values
+from autofit.rewrite.split import Splitter
+
+_PLAIN = kinds.LIGHT | kinds.PRODUCTS | {"scatter-add"}
+_PIECES = 8
+# The parameter that marks the loops made here, which are as small as they need be.
+IS_PIECES = "pieces"
+# How many times wider than its inputs and results a stretch must be.
+_WIDER = 3
+# Below this, the loop would cost more than it saves.
+_SMALLEST = 2**20
+
+
+@remembered
+def in_pieces(graph: Graph) -> Graph:
+    """Loops over the widest values of `graph`, or returns it as it is."""
+    free = free_values(graph.nodes)
+    outputs = set(graph.outputs)
+    made = [
+        v
+        for node in graph.nodes
+        if node.op in _PLAIN
+        for v in node.outputs
+        if v not in free and v not in outputs
+    ]
+    widest = max((v.elements for v in made if v.bytes >= _SMALLEST), default=0)
+    if not widest or any(_is_spread(v) for v in (*graph.inputs, *made)):
+        return graph
+    wide = {v for v in made if 2 * v.elements >= widest}
+    order = {node: i for i, node in enumerate(graph.nodes)}
+    remade = {v: node for node in graph.nodes for v in node.outputs if v in wide or v in free}
+    readers, loops = graph.consumers(), _Loops()
+
+    after: dict[Node, list[Node]] = {}
+    looped: dict[Var, Var] = {}
+    for stretch in _stretches(graph, wide):
+        own = set(stretch)
+        leaving = (v for node in stretch for v in node.outputs if v not in remade)
+        results = [v for v in leaving if v in outputs or not own.issuperset(readers[v])]
+        region = _region(sorted(_with_makers(stretch, remade), key=order.__getitem__), results)
+        if region is not None and (loop := loops(region)) is not None:
+            names = {v: looped.get(given, given) for v, given in zip(loop.inputs, region.inputs)}
+            after[stretch[-1]] = [node.cloned(names).replace(source=stretch[0].source) for node in loop.nodes]
+            looped.update({v: names.get(new, new) for v, new in zip(results, loop.outputs)})
+    if not after:
+        return graph
+    nodes = [n for node in graph.nodes for n in (node.rewired(looped), *after.get(node, ()))]
+    return _in_order(Graph(graph.inputs, nodes, [looped.get(v, v) for v in graph.outputs]))
+
+
+def _with_makers(stretch: list[Node], remade: dict[Var, Node]) -> set[Node]:
+    members, stack = set(stretch), [v for node in stretch for v in node.inputs]
+    while stack:
+        node = remade.get(stack.pop())
+        if node is not None and node not in members:
+            members.add(node)
+            stack += node.inputs
+    return members
+
+
+def _region(nodes: list[Node], results: list[Var]) -> Graph | None:
+    """`nodes` as a graph of their own, if all that enters and leaves them is narrow."""
+    made = {v for node in nodes for v in node.outputs}
+    inputs = list(dict.fromkeys(v for n in nodes for v in n.inputs if v not in made and not _is_literal(v)))
+    widest = max(v.elements for v in made)
+    narrow = all(_WIDER * v.elements <= widest for v in (*inputs, *results))
+    plain = all(node.op in _PLAIN for node in nodes)
+    return prune(Graph(inputs, nodes, results)) if inputs and results and narrow and plain else None
+
+
+def _is_literal(v: Var) -> bool:
+    return isinstance(v, Const) and not v.shape and not isinstance(v.value, jax.Array)
+
+
+def _in_order(graph: Graph) -> Graph:
+    """A loop gives all its results at its end, so whatever read one of them earlier must wait for it."""
+    known, waiting, nodes = set(graph.inputs), [], []
+    for arriving in graph.nodes:
+        pending, waiting = [*waiting, arriving], []
+        while ready := next(
+            (n for n in pending if all(v in known or isinstance(v, Const) for v in n.inputs)), None
+        ):
+            pending.remove(ready)
+            nodes.append(ready)
+            known.update(ready.outputs)
+        waiting = pending
+    assert not waiting
+    return prune(graph.replace(nodes=nodes))
+
+
+def _is_spread(v: Var) -> bool:
+    """Rows would have to be taken from every device, which only a split of the whole step knows how to do."""
+    return (hasattr(v.aval, "sharding") and v.aval.sharding.mesh.size > 1) or v.shards > 1
+
+
+def _stretches(graph: Graph, wide: set[Var]) -> Iterator[list[Node]]:
+    """Runs of nodes that touch wide values, with no other product or loop between them."""
+    stretch: list[Node] = []
+    derived: set[Var] = set()
+    for node in graph.nodes:
+        touches = not wide.isdisjoint((*node.inputs, *node.outputs))
+        plain = node.op in kinds.LIGHT or (touches and node.op in _PLAIN)
+        follows = not derived.isdisjoint(node.inputs)
+        if plain and (touches or follows):
+            stretch.append(node)
+            derived.update(node.outputs)
+        elif stretch and (follows or node.effectful):
+            yield from _trimmed(stretch, wide)
+            stretch, derived = [], set()
+    yield from _trimmed(stretch, wide)
+
+
+def _trimmed(stretch: list[Node], wide: set[Var]) -> Iterator[list[Node]]:
+    """Without the narrow work that only follows the wide."""
+    needed: set[Var] = set()
+    kept = []
+    for node in reversed(stretch):
+        if not wide.isdisjoint((*node.inputs, *node.outputs)) or not needed.isdisjoint(node.outputs):
+            kept.append(node)
+            needed.update(node.inputs)
+    if kept:
+        yield kept[::-1]
+
+
+def _with_plain_inputs(region: Graph) -> Graph:
+    """A constant array is an input too, so that a loop can serve layers whose constants differ."""
+    names = {v: v.like() for v in region.inputs}
+    return Graph(list(names.values()), [node.rewired(names) for node in region.nodes], region.outputs)
+
+
+class _Loops:
+    """Equal layers have equal stretches, so each is split once."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, Graph | None] = {}
+
+    def __call__(self, region: Graph) -> Graph | None:
+        region = _with_plain_inputs(region)
+        key = fingerprint(region)
+        if key not in self._known:
+            self._known[key] = min(_splits(region), key=seconds, default=None)
+        return self._known[key]
+
+
+def _splits(region: Graph) -> Iterator[Graph]:
+    """The loop along each axis of the largest input, where it at least halves the memory."""
+    position = max(range(len(region.inputs)), key=lambda i: region.inputs[i].elements)
+    for dim, size in enumerate(region.inputs[position].shape):
+        if size < _PIECES // 2:
+            continue
+        try:
+            loop = Splitter(region, (), {position: dim}).split(min(size, _PIECES))
+        except CannotSplitError:
+            continue
+        if 2 * profile(loop).peak < profile(region).peak:
+            yield loop.replace(
+                nodes=[n.replace(params={**n.params, IS_PIECES: True}) if n.body else n for n in loop.nodes]
+            )
