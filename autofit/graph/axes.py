@@ -50,7 +50,7 @@ REGROUPING = ("reshape", "concatenate", "split", "slice", "pad", "tile")
 
 def follow(node: Node, v: Var, axis: Axis) -> list[Tile]:
     """The ways to run `node` on slices in which its operand or result `v` is sliced along `axis`."""
-    if not v.elements:
+    if not v.shape[axis.dim]:
         return []
     if node.op == "reshape":
         return _follow_reshape(node, v, axis, axis.rows(v))
@@ -69,7 +69,7 @@ def follow(node: Node, v: Var, axis: Axis) -> list[Tile]:
 
 
 def _follow_reshape(node: Node, v: Var, axis: Axis, rows: int) -> list[Tile]:
-    if node.params["dimensions"] is not None or len(node.inputs) != 1:
+    if node.params["dimensions"] is not None or len(node.inputs) != 1 or not v.elements:
         return []
     forward = v is node.inputs[0]
     shape = (node.outputs if forward else node.inputs)[0].shape
@@ -159,10 +159,13 @@ def _leading(node: Node) -> list[Factor]:
 
 @rule("random_split", "random_fold_in", "random_gamma")
 def _each_key(node: Node) -> list[Factor]:
-    """Only threefry is known to treat an array of keys one by one: `rbg` draws it all from the first."""
+    """Only threefry is known to treat an array of keys one by one: `rbg` draws it all from the first.
+
+    Beyond the keys' own dimensions, a gamma draw depends on each element's position.
+    """
     if not compat.is_threefry(node.inputs[0].dtype):
         return []
-    return _leading(node) if node.op == "random_split" else _elementwise(node)
+    return _elementwise(node) if node.op == "random_fold_in" else _leading(node)
 
 
 @rule("random_bits")

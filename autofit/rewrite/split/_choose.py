@@ -53,7 +53,8 @@ class Split:
                 f"{_describe(culprit)} links the examples, as BatchNorm does, and does so again and again: "
                 f"an exact split would run parts of the step {most} times"
             )
-        whole = sum(map(_weight, tiling.blockers))
+        # A loop that runs whole keeps all its residuals, however finely its backward pass is sliced.
+        whole = sum(_weight(node) * (8 if node.body else 1) for node in tiling.blockers)
         if tiling.blockers and sum(map(_weight, runs)) * 4 <= whole:
             culprit = tiling.blockers[max(tiling.blockers, key=_weight)]
             return (

@@ -12,7 +12,7 @@ def pair_rows(graph: Graph) -> Graph:
     for node in graph.nodes:
         if node.body is not None:
             node = node.replace(body=pair_rows(node.body))
-        elif node.op in ("gather", "scatter", "scatter-add"):
+        elif node.op == "gather" or node.op.startswith("scatter"):
             *added, node = _paired(node, makers)
             nodes += added
         nodes.append(node)

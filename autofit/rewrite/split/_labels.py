@@ -10,12 +10,12 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from autofit.graph import BARRIER, Const, Graph, Node, Var
+from autofit.graph import BARRIER, Const, Graph, Node, Var, kinds
 from autofit.graph.axes import Axis, follow
 
 Seed = tuple[Var, Axis]
-# A batch may be made in the step: drawn, counted out, or picked from a data set.
-_SOURCES = ("random_bits", "random_split", "iota", "dynamic_slice")
+# A batch may be made in the step: drawn, counted out, or cut from a data set.
+_SOURCES = {"random_bits", "random_split", "iota", "scan", *kinds.PRODUCTS}
 
 
 @dataclasses.dataclass
@@ -115,15 +115,15 @@ class Follower:
                 yield whole, found
 
     def candidates(self, graph: Graph) -> list[tuple[Seed, Labels]]:
-        """One labelling for each distinct axis among the inputs, constants, ranges and random draws."""
+        """One labelling for each distinct axis among the inputs, constants, and values made in the step."""
         made = [v for node in graph.nodes if node.op in _SOURCES for v in node.outputs]
         fixed = [v for node in graph.nodes for v in node.inputs if isinstance(v, Const)]
-        seen: set[Seed] = set()
+        seen: set[tuple[Var, int]] = set()
         found = []
         for v in (*graph.inputs, *fixed, *made):
             for dim, size in enumerate(v.shape):
-                if size > 1 and v.elements and (seed := (v, Axis(dim))) not in seen:
-                    labels = self.labels([seed])
-                    seen.update((u, axis) for u, axes in labels.axes.items() for axis in axes)
+                if size > 1 and v.elements and (v, dim) not in seen:
+                    labels = self.labels([seed := (v, Axis(dim))])
+                    seen.update((u, axis.dim) for u, axes in labels.axes.items() for axis in axes)
                     found.append((seed, labels))
         return found

@@ -19,14 +19,15 @@ from autofit.rewrite.split._rows import Rows
 from autofit.rewrite.split._spread import Spread
 from autofit.rewrite.split._tiles import Tiling
 
-_COMBINE: dict[str, Any] = {
-    "sum": jnp.add,
-    "prod": jnp.multiply,
-    "max": jnp.maximum,
-    "min": jnp.minimum,
-    "and": jnp.bitwise_and,
-    "or": jnp.bitwise_or,
-    "xor": jnp.bitwise_xor,
+# For each kind of partial value: how two combine, and how a stack of them does.
+_COMBINE: dict[str, tuple[Any, Any]] = {
+    "sum": (lax.add, lax.reduce_sum),
+    "prod": (lax.mul, lax.reduce_prod),
+    "max": (lax.max, lax.reduce_max),
+    "min": (lax.min, lax.reduce_min),
+    "and": (lax.bitwise_and, lax.reduce_and),
+    "or": (lax.bitwise_or, lax.reduce_or),
+    "xor": (lax.bitwise_xor, lax.reduce_xor),
 }
 
 
@@ -96,7 +97,7 @@ class PassRunner:
         )(*values)
         partial = self.tiling.partial
         return [
-            _COMBINE[partial[v]].reduce(x, 0, x.dtype) if v in partial else x
+            _COMBINE[partial[v]][1](x, (0,)) if v in partial else x
             for v, x in zip(self.this.results, results)
         ]
 
@@ -132,13 +133,14 @@ class PassRunner:
                     if axis := labels.of(v):
                         totals[slots[v]] = rows.put(total, env[v], axis)
                     else:
-                        totals[slots[v]] = _COMBINE[self.tiling.partial[v]](total, env[v].astype(total.dtype))
+                        combine, _ = _COMBINE[self.tiling.partial[v]]
+                        totals[slots[v]] = combine(total, lax.convert_element_type(env[v], total.dtype))
             env.update(given)
         return totals
 
     def _blank(self, v: Var, rows: Rows, meshes: MeshMap | None) -> Any:
         aval = meshes.aval(v.aval) if meshes else v.aval
-        sharding = aval.sharding if any(aval.sharding.spec) else None
+        sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
         if axis := self.tiling.labels.of(v):
             shape = dataclasses.replace(rows, groups=1, count=rows.total).shape(v.shape, axis)
             return lax.full(shape, 0, v.dtype, sharding=sharding)

@@ -13,6 +13,7 @@ from autofit.graph import BARRIER, Graph, Node, Var, restrict
 from autofit.graph.axes import ADDENDS, Tile, follow
 from autofit.rewrite.split._labels import Labels, across, is_enterable, on_device
 from autofit.rewrite.split._linear import can_be_summed, linear_addends
+from autofit.rewrite.split._sinking import sink
 
 
 @dataclasses.dataclass
@@ -160,7 +161,8 @@ def _tile_call(tiling: Tiling, node: Node, in_body: bool) -> Node | None:
     while True:
         body = _tile_body(node.body, labels, summed)
         if body.blockers:
-            return next(iter(body.blockers.values()))
+            sunk = node.op == "scan" and not in_body and _tile_without_blockers(tiling, node, body)
+            return None if sunk else next(iter(body.blockers.values()))
         ends = {v: body.partial[end] for v, end in zip(carry, node.body.outputs) if end in body.partial}
         if ends.keys() <= summed:
             break
@@ -182,6 +184,17 @@ def _tile_call(tiling: Tiling, node: Node, in_body: bool) -> Node | None:
     tiling.partial.update(partial)
     tiling.bodies[node], tiling.addends[node], tiling.devices[node] = body, addends, devices
     return None
+
+
+def _tile_without_blockers(tiling: Tiling, scan: Node, body: Tiling) -> bool:
+    """Tiles `scan` if whatever needs a finished sum can wait for a second scan that sees no rows."""
+    first, second = sink(scan, body.nodes, body.blockers)
+    assert second.body is not None
+    values = [v for node in (second, *second.body.nodes) for v in (*node.inputs, *node.outputs)]
+    if tiling.sees_rows(values) or _tile_call(tiling, first, in_body=False) is not None:
+        return False
+    tiling.add(second)
+    return True
 
 
 def _devices(labels: Labels, node: Node) -> int | None:
