@@ -110,8 +110,6 @@ class Subject:
             # XLA's own pass acts only near the size of the card. It ignores FLOPs, so a step can seem to
             # fit untouched while it pays more than any plan would.
             ours["xla_disable_hlo_passes"] = "rematerialization"
-        if platform == "cpu" and self.rewritten(plan) is not None:
-            ours["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
         if platform != "tpu" and plan.bf16:
             ours["xla_allow_excess_precision"] = False  # Or XLA cancels a cast down with the cast back up.
         theirs = self.captured.compiler_options

@@ -136,6 +136,7 @@ class _Narrower:
         self.consumers, self.makers = graph.consumers(), graph.producers()
         self.nodes: list[Node] = []
         self.narrow = dict(given)
+        self.sources: dict[Var, Var] = {}
         self.narrow_only = set(given)  # No float32 version of these is kept.
         self.waiting: set[Var] = set()  # The backward pass reads the bfloat16 version of these.
 
@@ -149,7 +150,9 @@ class _Narrower:
             else:
                 self.nodes.append(node.replace(inputs=[self.wide(v, node) for v in node.inputs]))
             for v in node.outputs:
-                if v not in self.narrow and self.waits(v, node):
+                if source := self.single_source(v, node):
+                    self.sources[v] = source
+                elif v not in self.narrow and self.waits(v, node):
                     self.waiting.add(v)
                     self.narrowed(v, node)
         narrow = set(np.flatnonzero(narrow_outputs))
@@ -158,6 +161,16 @@ class _Narrower:
             for i, v in enumerate(self.graph.outputs)
         ]
         return Graph([self.given.get(v, v) for v in self.graph.inputs], self.nodes, outputs)
+
+    def single_source(self, v: Var, node: Node) -> Var | None:
+        """The one stored product that `v` is a cheap function of, as a softmax's exponentials are.
+
+        XLA makes such a value again from the product when it is needed, so rounding it would save nothing.
+        """
+        large = [u for u in node.inputs if u.elements == v.elements and u in self.roles.activations]
+        found = {u if u in self.narrow_only else self.sources.get(u) for u in large}
+        cheap = node.op in kinds.ELEMENTWISE or node.op in kinds.VIEWS
+        return found.pop() if cheap and len(found) == 1 else None
 
     def waits(self, v: Var, node: Node) -> bool:
         sides = self.roles.sides

@@ -93,10 +93,7 @@ class ForwardPass:
             change[last + 1] -= v.bytes
         held, width = np.cumsum(held), np.cumsum(change)
 
-        # An earlier gradient's nodes are no part of this forward pass.
-        first = min(b.start for b in self.waiting if b.size * 100 >= max(w.size for w in self.waiting))
-        earlier = [i + 1 for i in range(first) if phase(self.graph.nodes[i]) is Phase.BACKWARD]
-        cuts = [max(earlier, default=0), self.turn]
+        cuts = [self._start(held), self.turn]
         heap, widths = [(-held[-1], cuts[0], self.turn)], []
         while heap and len(cuts) <= _MOST_BLOCKS:
             _, start, stop = heapq.heappop(heap)
@@ -117,6 +114,16 @@ class ForwardPass:
             for a, b in ((start, cut), (cut, stop)):
                 heapq.heappush(heap, (held[a] - held[b], a, b))
         return sorted(cuts)
+
+    def _start(self, held: np.ndarray) -> int:
+        """Where this forward pass begins: after any earlier gradient that left little waiting."""
+        start, resumed = 0, 0
+        for i, node in enumerate(self.graph.nodes[: self.turn]):
+            if (side := phase(node)) is Phase.BACKWARD:
+                resumed = i + 1
+            elif side is Phase.FORWARD and 2 * held[resumed] < held[-1]:
+                start = resumed
+        return start
 
     def _blocks(self, cuts: list[int]) -> list[Block]:
         seconds, outputs = node_seconds(self.graph), set(self.graph.outputs)

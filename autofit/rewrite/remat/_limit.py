@@ -65,7 +65,7 @@ def _other_variants(graph: Graph) -> list[_Scored]:
         if (narrower := in_pieces(pieces)) is pieces:
             break
         variants.append(_score(pieces := narrower))
-    if stacked_bytes(start.graph) * 20 >= start.peak:
+    if stacked_bytes(start.graph) * 20 > start.peak:
         moved = [
             recompute_bodies(start.graph, lambda p, _, price=price: min_cut(p, price)) for price in PRICES
         ]  # type: ignore[misc]

@@ -47,11 +47,14 @@ def in_pieces(graph: Graph) -> Graph:
 
     after: dict[Node, list[Node]] = {}
     looped: dict[Var, Var] = {}
-    for stretch in _stretches(graph, wide):
+    stretches = [(stretch, _with_makers(stretch, remade)) for stretch in _stretches(graph, wide)]
+    # What a later stretch needs to make its wide values again, such as a softmax's row maxima.
+    again = {v for stretch, members in stretches for node in members.difference(stretch) for v in node.inputs}
+    for stretch, members in stretches:
         own = set(stretch)
         leaving = (v for node in stretch for v in node.outputs if v not in remade)
-        results = [v for v in leaving if v in outputs or not own.issuperset(readers[v])]
-        region = _region(sorted(_with_makers(stretch, remade), key=order.__getitem__), results)
+        results = [v for v in leaving if v in outputs or v in again or not own.issuperset(readers[v])]
+        region = _region(sorted(members, key=order.__getitem__), results)
         if region is not None and (loop := loops(region)) is not None:
             names = {v: looped.get(given, given) for v, given in zip(loop.inputs, region.inputs)}
             after[stretch[-1]] = [node.cloned(names).replace(source=stretch[0].source) for node in loop.nodes]
