@@ -110,7 +110,6 @@ class FittedStep(Wrapper[P, R]):
                 failure = explain_failure(captured, call, report)
                 if not retries or not may_retry(captured, call):
                     raise failure from error
-                say(f"{failure}\nRetrying with a tighter plan.")
                 retries -= 1
                 with self._lock:
                     self._ceiling = int(_TIGHTER * report.peak_bytes)
@@ -119,6 +118,7 @@ class FittedStep(Wrapper[P, R]):
                     except DoesNotFitError:
                         self._ceiling = None
                         raise failure from error
+                say(f"{failure}\nRetrying with a tighter plan.")
 
 
 def _devices_around(captured: Captured) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax.custom_derivatives import SymbolicZero
 
+from autofit._log import say
 from autofit.capture import Captured
 from autofit.graph import Evaluator, Graph, compat
 
@@ -13,6 +14,11 @@ from autofit.graph import Evaluator, Graph, compat
 def transformable(captured: Captured, graph: Graph | None) -> Callable[..., Sequence[Any]]:
     """`graph` as a flat function. It has lost its custom rules, so derivatives use the untouched step."""
     if graph is None:
+        return captured.untouched
+    if any(compat.is_ref(v.aval) for node in graph.walk() for v in node.inputs):
+        say(
+            f"{captured.name} uses a jax.Ref, so it runs untouched here. Put the decorator outermost to fit it."
+        )
         return captured.untouched
 
     @jax.custom_jvp

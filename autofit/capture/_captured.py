@@ -57,9 +57,7 @@ class Captured:
         """The devices that the step would run on."""
         for mesh in concrete_meshes(self.graph, [*self.shardings, *self.out_formats]):
             return list(mesh.devices.flat)
-        constants = [abstract(v.value) for v in self.graph.constants() if compat.is_concrete(v.value)]
-        placed = [*self.shardings, *self.out_formats, *(spec.sharding for spec in constants)]
-        for sharding in (getattr(where, "sharding", where) for where in placed if where):
+        for sharding in (getattr(s, "sharding", s) for s in (*self.shardings, *self.out_formats) if s):
             with contextlib.suppress(ValueError):  # A sharding over an abstract mesh has no devices.
                 return sorted(sharding.device_set, key=lambda device: device.id)
         default = jax.config.jax_default_device
@@ -96,7 +94,8 @@ class Captured:
             mesh = mesh and moved.mesh(mesh)
             if len(devices) == 1:
                 specs = [s if s.sharding else s.update(sharding=moved.only_device()) for s in specs]
-            if concrete_meshes(self.graph, [*self.shardings, *self.out_formats]):
+            calls_out = not moved.has_callbacks and not all(node.repeatable for node in self.graph.nodes)
+            if calls_out or concrete_meshes(self.graph, [*self.shardings, *self.out_formats]):
                 run = lambda *args: Evaluator(moved).graph(graph or self.graph, args)  # noqa: E731
 
         def step(*args: Any) -> list[Any]:

@@ -13,7 +13,7 @@ from jax.extend import source_info_util
 from autofit.graph import compat
 from autofit.graph._ir import BARRIER, Const, Graph, Node, Var
 from autofit.graph._meshes import MeshMap
-from autofit.graph._tracing import from_jaxpr
+from autofit.graph._tracing import from_jaxpr, is_callback
 
 Env = dict[Var, Any]
 Body = Callable[[Sequence[Any]], Sequence[Any]]
@@ -52,11 +52,11 @@ class Evaluator:
         env: Env = dict(zip(graph.inputs, args, strict=True))
         for node in graph.nodes:
             self.step(node, env)
-        return [read(env, v) for v in graph.outputs]
+        return [self._read(env, v) for v in graph.outputs]
 
     def step(self, node: Node, env: Env) -> None:
-        args = [read(env, v) for v in node.inputs]
         with self.context(node):
+            args = [self._read(env, v) for v in node.inputs]
             env.update(zip(node.outputs, self.node(node, args), strict=True))
 
     def node(self, node: Node, args: Sequence[Any]) -> Sequence[Any]:
@@ -67,6 +67,9 @@ class Evaluator:
     def bind(self, node: Node, args: Sequence[Any], params: Mapping[str, Any]) -> Sequence[Any]:
         if self.meshes is not None:
             params = {name: self._moved(node, value) for name, value in params.items()}
+            if not self.meshes.has_callbacks and is_callback(node.op):
+                results = [jnp.zeros_like(self.meshes.aval(v.aval)) for v in node.outputs]
+                return _barrier(*results, *args)[: len(results)] if results else []
         if node.primitive is None:
             return _HELPERS[node.op](*args, **params)
         # A `cond` or `while` still has the types that a checked `shard_map` gave it.
@@ -105,6 +108,10 @@ class Evaluator:
             else:
                 with compat.abstract_mesh(self.meshes.mesh(jax.sharding.get_abstract_mesh())):
                     yield
+
+    def _read(self, env: Env, v: Var) -> Any:
+        value = read(env, v)
+        return value if self.meshes is None or v in env else self.meshes.constant(value)
 
     def _moved(self, node: Node, value: Any) -> Any:
         assert self.meshes is not None

@@ -21,6 +21,8 @@ def axis_names(entry: Any) -> tuple[Any, ...]:
 
 
 class MeshMap(abc.ABC):
+    has_callbacks = True
+
     @abc.abstractmethod
     def mesh(self, mesh: Any) -> Any:
         """What stands for a concrete or abstract mesh."""
@@ -33,6 +35,9 @@ class MeshMap(abc.ABC):
 
     def aval(self, aval: Any) -> Any:
         return aval.update(sharding=self.sharding(aval.sharding)) if hasattr(aval, "sharding") else aval
+
+    def constant(self, value: Any) -> Any:
+        return value
 
     def parameter(self, value: Any) -> Any:
         if isinstance(value, NamedSharding):
@@ -47,15 +52,24 @@ class MeshMap(abc.ABC):
 
 
 class OtherDevices(MeshMap):
-    """The same meshes, over other devices."""
+    """The same meshes, over other devices. A step is lowered for these only to be measured."""
 
     def __init__(self, devices: Mapping[Any, Any]) -> None:
         self.devices = devices
         self.first = next(iter(devices.values()))
+        self.has_callbacks = self.first.platform != "gpu"  # With no card, its compiler takes none.
         self._mesh = functools.cache(self._translate)
+        self._constants: dict[int, tuple[Any, Any]] = {}
 
     def mesh(self, mesh: Any) -> Any:
         return mesh if mesh.empty else self._mesh(mesh)
+
+    def constant(self, value: Any) -> Any:
+        if id(value) not in self._constants:  # One copy, however often it is read.
+            self._constants[id(value)] = value, compat.without_mesh(value)
+        moved, aval = self._constants[id(value)][1], jax.typeof(value)
+        is_explicit = moved is not value and any(aval.sharding.spec)
+        return jax.sharding.reshard(moved, self.sharding(aval.sharding)) if is_explicit else moved
 
     def only_device(self) -> Any:
         return compat.single_device_sharding(self.first)
@@ -87,11 +101,13 @@ class ManualAxes(MeshMap):
         self.inside = mesh.update_axis_types(dict.fromkeys(axes, AxisType.Manual))
 
     def mesh(self, mesh: Any) -> Any:
-        return self.inside
+        if mesh.empty:
+            return self.inside
+        return mesh.abstract_mesh.update_axis_types(dict.fromkeys(self.axes, AxisType.Manual))
 
     def sharding(self, sharding: NamedSharding) -> NamedSharding:
         def strip(entry: Any) -> Any:
             names = axis_names(entry)
             return (tuple(name for name in names if name not in self.axes) or None) if names else entry
 
-        return NamedSharding(self.inside, PartitionSpec(*map(strip, sharding.spec)))
+        return NamedSharding(self.mesh(sharding.mesh), PartitionSpec(*map(strip, sharding.spec)))

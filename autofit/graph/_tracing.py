@@ -44,8 +44,12 @@ def inner_graphs(node: Node) -> list[Graph]:
     return [from_jaxpr(jaxpr) for jaxpr in jax.tree.leaves(dict(node.params)) if compat.is_jaxpr(jaxpr)]
 
 
+def is_callback(op: str) -> bool:
+    return "callback" in op or op == "debug_print"
+
+
 def _calls_out(eqn: Any) -> bool:
-    if "callback" in eqn.primitive.name or eqn.primitive.name == "rng_uniform":
+    if is_callback(eqn.primitive.name) or eqn.primitive.name == "rng_uniform":
         return True
     return any(_calls_out(inner) for jaxpr in core.jaxprs_in_params(eqn.params) for inner in jaxpr.eqns)
 
@@ -57,6 +61,11 @@ def _is_inlinable(eqn: Any) -> bool:
     inner = eqn.params["jaxpr"]
     pairs = zip((*eqn.invars, *eqn.outvars), (*inner.in_avals, *inner.out_avals))
     reshards = any(_explicit_axes(v.aval) != _explicit_axes(aval) for v, aval in pairs)
+    # Outside `set_mesh`, an explicit output sharding may show in no type.
+    reshards |= any(
+        isinstance(s, jax.NamedSharding) and not s.mesh.auto_axes and aval.sharding.mesh.empty and any(s.spec)
+        for s, aval in zip(eqn.params["out_shardings"], inner.out_avals)
+    )
     return not reshards and all(layout is None for layout in layouts)
 
 

@@ -7,6 +7,7 @@ from autofit.graph.compat._arrays import (
     ref_contents,
     single_device_sharding,
     specified,
+    without_mesh,
 )
 from autofit.graph.compat._bridges import NnxBridge, PmapBridge
 from autofit.graph.compat._context import (
@@ -94,4 +95,5 @@ __all__ = [
     "unchecked",
     "untested_note",
     "with_signature",
+    "without_mesh",
 ]

@@ -3,7 +3,8 @@
 from typing import Any
 
 import jax
-from jax._src import array
+import numpy as np
+from jax._src import array, core, literals
 
 ArrayImpl = array.ArrayImpl
 
@@ -24,6 +25,18 @@ def is_concrete(value: Any) -> bool:
 
 def is_committed(array: Any) -> bool:
     return getattr(array, "_committed", True)
+
+
+def without_mesh(constant: Any) -> Any:
+    """A constant whose type names no mesh, and so no kind of device. Even a literal's does."""
+    if isinstance(constant, jax.Ref | jax.core.Tracer) or (aval := jax.typeof(constant)).sharding.mesh.empty:
+        return constant
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+        with core.eval_context():
+            data = np.asarray(jax.random.key_data(constant))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(constant))
+    plain = jax.core.ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type)
+    return literals.TypedNdArray(np.asarray(constant, aval.dtype), aval=plain)
 
 
 def ref_contents(ref: Any) -> Any:

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jax._src import core
+from jax._src import config, core
 from jax._src.interpreters import partial_eval
+from jax._src.lax import parallel
 from jax.extend import core as extend
 
 
@@ -39,6 +40,8 @@ def has_side_effects(eqn: Any) -> bool:
 
 
 def bind(primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
+    if primitive is parallel.psum_invariant_p and not config._check_vma.value:  # It checks regardless.
+        primitive, params = parallel.psum_p, {**params, "axis_index_groups": None}
     result = primitive.bind(*args, **primitive.get_bind_params(dict(params)))
     return list(result) if primitive.multiple_results else [result]
 

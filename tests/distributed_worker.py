@@ -1,0 +1,65 @@
+"""One of two processes of a `jax.distributed` job, with two devices each. It prints what it saw as JSON."""
+
+import json
+import os
+import sys
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from steps import batch, mapped_sgd, sgd, weights
+
+import autofit
+
+
+def train(step, params, x):
+    return step(step(params, x)[0], x)[0]
+
+
+def listed(params):
+    return {
+        name: np.asarray(w.addressable_data(0)).reshape(w.shape[-2:]).tolist() for name, w in params.items()
+    }
+
+
+def error_of(work):
+    try:
+        work()
+    except autofit.AutofitError as error:
+        return type(error).__name__
+
+
+def main(port, index):
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address, 2, index, initialization_timeout=120, coordinator_bind_address=address
+    )
+    mesh = jax.make_mesh((4,), ("data",), axis_types=(AxisType.Auto,))
+    params, mine = jax.device_get(weights()), np.asarray(batch(64))[32 * index : 32 * (index + 1)]
+    x = jax.make_array_from_process_local_data(NamedSharding(mesh, P("data")), mine)
+    fit, seen = autofit.fit_memory(["3MiB", "64MiB"][index]), {}
+
+    fitted = fit(jax.jit(sgd))
+    seen["plan"], seen["jit"] = repr(fitted.tune(params, x).plan), listed(train(fitted, params, x))
+    if index:  # From here on one process has a warm cache, and the other a cold one.
+        os.environ["AUTOFIT_CACHE_DIR"] += "-cold"
+    seen["plan again"] = repr(fit(jax.jit(sgd)).tune(params, x).plan)
+
+    fitted = fit(jax.pmap(mapped_sgd, "data"))
+    local = jax.tree.map(lambda w: np.stack([w, w]), params), mine.reshape(2, 16, 256, 8)
+    seen["pmap plan"] = repr(fitted.tune(*jax.eval_shape(lambda: local)).plan)
+    trained = train(fitted, *local)
+    assert trained["up"].shape == (2, 8, 256)
+    seen["pmap"] = listed(trained)
+    seen["under pmap"] = listed(train(jax.pmap(fit(mapped_sgd), "data"), *local))
+
+    large = jax.ShapeDtypeStruct((2**12, 256, 8), x.dtype, sharding=x.sharding)
+    seen["refusal"] = error_of(lambda: fit(jax.jit(sgd)).tune(params, large))
+    failing = autofit.fit_memory("4MiB", reserve=["0MiB", "8MiB"][index])(jax.jit(sgd))
+    seen["failure"] = error_of(lambda: failing.tune(params, x))
+    print(json.dumps(seen))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
