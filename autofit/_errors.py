@@ -1,7 +1,7 @@
 """The errors autofit raises. Each says what happened, why, and what to try."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class AutofitError(Exception):
@@ -34,6 +34,7 @@ class DoesNotFitError(AutofitError):
       least_bytes: The least memory per device that any plan reached.
       budget_bytes: The budget per device.
       remedies: What to try, best first.
+      report: From `search`, the `Report` of the plan that came closest, which can `explain` itself.
     """
 
     def __init__(
@@ -43,3 +44,4 @@ class DoesNotFitError(AutofitError):
         self.least_bytes = least_bytes
         self.budget_bytes = budget_bytes
         self.remedies = tuple(remedies)
+        self.report: Any = None

@@ -36,3 +36,14 @@ def check_output(path: pathlib.Path, force: bool) -> None:
                 raise InputError(
                     f"{path} exists, and autofit did not write it. Choose another path, or pass --force."
                 )
+
+
+def save(path: pathlib.Path, text: str, force: bool) -> None:
+    """Writes a file for the user."""
+    check_output(path, force)
+    try:
+        write_atomically(path, text)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path}: {error.strerror}. Any earlier file is intact, and the compiles are cached."
+        ) from None

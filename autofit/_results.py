@@ -86,6 +86,6 @@ class Explanation:
     """Where the memory goes, before and after the plan. Only the arguments' sizes are not estimates."""
 
     arguments: Sequence[Share]
-    largest_arguments: Sequence[Share]
+    largest_arrays: Sequence[Share]
     before: Breakdown
     after: Breakdown

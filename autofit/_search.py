@@ -8,18 +8,27 @@ import pathlib
 import time
 from typing import Any, Literal
 
-
 from autofit import targets
 from autofit._config import Config, check_batch_size, named_target
 from autofit._errors import DoesNotFitError, InputError
-from autofit._files import check_output, write_atomically
+from autofit._files import check_output, save
 from autofit._measure import seconds_per_step
 from autofit._plan import Plan, Precision, suggestion
 from autofit._results import Probe, Row
 from autofit._settings import Settings
 from autofit._summary import summarise
 from autofit.capture import Step, capture
-from autofit.planner import BatchSearch, Goal, Prober, Progress, Subject, ranked, room_within, tune
+from autofit.planner import (
+    BatchSearch,
+    Goal,
+    Prober,
+    Progress,
+    Subject,
+    least_probe,
+    ranked,
+    room_within,
+    tune,
+)
 from autofit.report import Report, tuned_config
 
 _OBJECTIVES = ("batch", "throughput")
@@ -95,15 +104,21 @@ def search(
         raise InputError(
             f"--measure runs the step, but no {run.first.target} is attached. Drop it, or the target."
         )
-    probe, rows = run.largest(objective, measure) if size == "max" else run.fastest(measure)
+    try:
+        probe, rows = run.largest(objective, measure) if size == "max" else run.fastest(measure)
+    except DoesNotFitError as error:
+        subject = run.subject_at(run.batches.multiple) if size == "max" else run.first
+        error.report = summarise(
+            subject, least_probe(subject, run.prober), run.prober, run.settings, time.perf_counter() - start
+        )
+        raise
 
     assert probe.batch_size is not None
     subject = run.subject_at(probe.batch_size)
     report = summarise(subject, probe, run.prober, run.settings, time.perf_counter() - start, rows)
     if output is not None and loaded.path is not None:
         path = pathlib.Path(output)
-        check_output(path, force)
-        write_atomically(path, tuned_config(report, loaded.path, path, chosen))
+        save(path, tuned_config(report, loaded.path, path, chosen), force)
     return report
 
 

@@ -13,20 +13,17 @@ from autofit.report import Report
 
 def summarise(
     subject: Subject,
-    probe: Probe,
+    probe: Probe | None,
     prober: Prober,
     settings: Settings,
     seconds: float,
     frontier: Sequence[Row] = (),
 ) -> Report:
-    plan, target = probe.plan, subject.target
+    """With no `probe`, the step was refused without a compile, and the report is of its estimate."""
+    plan, target = probe.plan if probe else Plan(), subject.target
     allowance = settings.allowance(target)
     notes = [*allowance.notes, subject.bf16_note(plan), compat.untested_note()]
-    if extra := [
-        f"{name}={value}"
-        for name, value in probe.options.items()
-        if name not in subject.options(plan, target.platform)
-    ]:
+    if extra := [f"{name}={value}" for name, value in prober.extra_options.items()]:
         notes.append(
             f"With no card at hand the compiler needed {', '.join(extra)}, which can change memory by a few percent."
         )
@@ -37,7 +34,7 @@ def summarise(
     return Report(
         name=subject.captured.name,
         plan=plan,
-        peak_bytes=probe.peak_bytes,
+        peak_bytes=probe.peak_bytes if probe else prober.predict(subject, plan),
         budget_bytes=prober.budget,
         compiles=prober.compiles,
         batch_size=subject.batch_size,

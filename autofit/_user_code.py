@@ -13,7 +13,8 @@ def describe_failure(error: BaseException) -> str:
     if isinstance(error, SyntaxError) and error.filename:
         message, where = error.msg, [(error.filename, error.lineno, (error.text or "").strip())]
     else:
-        message = str(error).strip().split("\n\n")[0][:1000]
+        # JAX goes on to say where it was tracing, which is inside autofit.
+        message = str(error).strip().split("\n\n")[0].split("\nThe error occurred while tracing")[0][:1000]
         frames = traceback.extract_tb(error.__traceback__)
         where = [(f.filename, f.lineno, f.line or "") for f in frames if not is_library_file(f.filename)]
     lines = [f"  {short_path(file)}:{number}: {code}" for file, number, code in where[-1:]]

@@ -9,8 +9,8 @@ import autofit
 from autofit import targets as devices
 from autofit._compare import compare
 from autofit._config import Config, check_batch_size
-from autofit._errors import InputError
-from autofit._files import check_output, write_atomically
+from autofit._errors import DoesNotFitError, InputError
+from autofit._files import check_output, save
 from autofit._plan import Plan
 from autofit._search import load_for_target
 from autofit._units import format_bytes
@@ -28,7 +28,7 @@ _PLANNING = (
     "mem_fraction",
     "max_slowdown",
 )
-BROKEN_PROMISE = 1
+BROKEN_PROMISE, NOTHING_FITS = 1, 3
 
 
 def _tuned_path(config: pathlib.Path) -> pathlib.Path:
@@ -44,13 +44,18 @@ def _plan(flags: argparse.Namespace, **options: Any) -> Report:
                 f"--html {flags.html} would replace the config or the tuned config. Choose another path."
             )
         check_output(flags.html, flags.force)
-    with progress() as show:
-        report = autofit.search(
-            flags.config, **{name: getattr(flags, name) for name in _PLANNING}, **options, _progress=show
-        )
-    if flags.html:
-        write_atomically(flags.html, report.to_html())
-    return report
+    options |= {name: getattr(flags, name) for name in _PLANNING}
+    report = None
+    try:
+        with progress() as show:
+            report = autofit.search(flags.config, **options, _progress=show)
+        return report
+    except DoesNotFitError as error:
+        report = error.report
+        raise
+    finally:
+        if flags.html and report:
+            save(flags.html, report.to_html(), flags.force)
 
 
 def search(flags: argparse.Namespace) -> tuple[str, int]:
@@ -64,7 +69,10 @@ def search(flags: argparse.Namespace) -> tuple[str, int]:
 
 def explain(flags: argparse.Namespace) -> tuple[str, int]:
     """Show where a step's memory goes, before and after its plan."""
-    return _plan(flags).explain(), 0
+    try:
+        return _plan(flags).explain(), 0
+    except DoesNotFitError as error:
+        return f"{error.report.explain()}\n\n{error}", NOTHING_FITS
 
 
 def _plan_to_check(flags: argparse.Namespace, config: Config) -> tuple[Plan, str]:

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from absl import logging
 
 from autofit._errors import AutofitError, DoesNotFitError
+from autofit.cli._commands import NOTHING_FITS
 from autofit.cli._flags import parser
 from autofit.report import printable
 
-INTERNAL_FAULT, BAD_INPUT, NOTHING_FITS, INTERRUPTED = 1, 2, 3, 130
+INTERNAL_FAULT, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
 def run(argv: Sequence[str]) -> int:

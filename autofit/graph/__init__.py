@@ -19,11 +19,11 @@ from autofit.graph._source import (
     short_path,
     source_line,
 )
-from autofit.graph._time import Rates, flops, node_flops, node_seconds, seconds
+from autofit.graph._time import REFERENCE_RATES, Rates, flops, node_flops, node_seconds, seconds
 from autofit.graph._tracing import from_jaxpr, trace
 
 __all__ = [
-    "BARRIER",
+    "BARRIER", "REFERENCE_RATES",
     "Buffer",
     "Const",
     "Env",

@@ -5,6 +5,7 @@ from autofit.planner._explain import explain
 from autofit.planner._peers import Peers
 from autofit.planner._prober import Prober, Progress
 from autofit.planner._propose import Goal, ranked
+from autofit.planner._refusal import least_probe
 from autofit.planner._subject import Subject
 from autofit.planner._tune import estimate_only, room_within, tune
 
@@ -18,6 +19,7 @@ __all__ = [
     "Subject",
     "estimate_only",
     "explain",
+    "least_probe",
     "ranked",
     "room_within",
     "tune",

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from autofit._plan import Plan
@@ -34,7 +35,7 @@ _SOFTMAX_REACH = 8
 
 def explain(subject: Subject, plan: Plan) -> Explanation:
     before, after = breakdown(subject, Plan()), breakdown(subject, plan)
-    return Explanation(argument_shares(subject), largest_arguments(subject), before, after)
+    return Explanation(argument_shares(subject), largest_arrays(subject), before, after)
 
 
 def _inputs(subject: Subject) -> Iterator[tuple[str, str, Var]]:
@@ -50,8 +51,18 @@ def argument_shares(subject: Subject) -> list[Share]:
     return [Share(*item) for item in totals.most_common()]
 
 
-def largest_arguments(subject: Subject) -> list[Share]:
-    shares = [Share(f"{name} {_shape(v)}", subject.size(v)) for _, name, v in _inputs(subject)]
+def largest_arrays(subject: Subject) -> list[Share]:
+    """Among the arguments, and the outputs that are not just their new values."""
+    captured = subject.captured
+    found = [(name, v) for _, name, v in _inputs(subject)]
+    shapes = {v.shape for _, v in found}
+    results = jax.tree.leaves_with_path(captured.results(captured.graph.outputs))
+    found += [
+        (f"output{jax.tree_util.keystr(path)}", v)
+        for path, v in results
+        if isinstance(v, Var) and v.shape not in shapes
+    ]
+    shares = [Share(f"{name} {_shape(v)}", subject.size(v)) for name, v in found]
     return sorted(shares, key=lambda share: -share.bytes)[:5]
 
 
@@ -134,10 +145,9 @@ def breakdown(subject: Subject, plan: Plan) -> Breakdown:
         for key, items in grouped.items()
     ]
     groups.sort(key=lambda group: -group.bytes)
-    outputs = subject.fixed_bytes - subject.argument_bytes - subject.constant_bytes
     fixed = [
         Share("arguments", subject.argument_bytes),
-        Share("outputs", outputs),
+        Share("outputs", subject.output_bytes),
         Share("constants", subject.constant_bytes),
     ]
     growing = sum(g.bytes for g in groups if g.grows_with_batch) + sum(

@@ -2,63 +2,60 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from autofit._errors import DoesNotFitError, Remedy
 from autofit._plan import Plan
+from autofit._results import Probe
 from autofit._units import format_bytes
-from autofit.planner._explain import argument_shares, breakdown, largest_arguments
+from autofit.planner._explain import argument_shares, breakdown, largest_arrays
 from autofit.planner._prober import Prober
 from autofit.planner._propose import Goal
 from autofit.planner._subject import Subject
 from autofit.targets import catalog
 
 
-def refusal(subject: Subject, goal: Goal, prober: Prober) -> DoesNotFitError:
+def least_probe(subject: Subject, prober: Prober) -> Probe | None:
     probes = [probe for probe in prober.probes if probe.batch_size == subject.batch_size]
-    least = min(probes, key=lambda probe: probe.peak_bytes, default=None)
+    return min(probes, key=lambda probe: probe.peak_bytes, default=None)
+
+
+def refusal(subject: Subject, goal: Goal, prober: Prober) -> DoesNotFitError:
+    least, budget = least_probe(subject, prober), prober.budget
     needed, plan = (least.peak_bytes, least.plan) if least else (subject.floor_bytes, Plan())
     batch = f" at batch size {subject.batch_size}" if subject.batch_size else ""
-    lines = [
-        f"{subject.captured.name} does not fit in {format_bytes(prober.budget)} on {subject.target}{batch}."
-    ]
+    lines = [f"{subject.captured.name} does not fit in {format_bytes(budget)} on {subject.target}{batch}."]
     if least:
-        lines.append(
-            f"The least memory reached is {format_bytes(needed)} (compiled), with the plan: {plan.describe()}."
-        )
+        lines.append(f"The least memory reached is {format_bytes(needed)} (compiled), with {plan!r}.")
+        if goal.may_split and (why := subject.most_slices(goal.batch_axes)[1]):
+            lines.append(why.split(". Use remat")[0].rstrip(".") + ".")
     else:
         lines.append(
             f"Its arguments and outputs alone take {format_bytes(needed)}, and no plan changes those."
         )
 
-    lines.append("What holds it:")
-    held = [(f"argument {share.name}", share.bytes) for share in argument_shares(subject)]
-    held.append(
-        (
-            "outputs that reuse no donated argument",
-            subject.fixed_bytes - subject.argument_bytes - subject.constant_bytes,
-        )
-    )
-    held.append(("closed-over constants", subject.constant_bytes))
-    if least:
-        held += [
-            (f"{group.description} {group.shape} at {group.source} (estimated)", group.bytes)
-            for group in breakdown(subject, plan).groups[:3]
-        ]
-    held = sorted((item for item in held if item[1] * 100 >= needed), key=lambda item: -item[1])
-    lines += [f"  {format_bytes(size):>11}  {name}" for name, size in held]
-    if arrays := [share for share in largest_arguments(subject)[:3] if share.bytes * 100 >= needed]:
-        lines += ["The largest arrays:", *(f"  {format_bytes(size):>11}  {name}" for name, size in arrays)]
-    if least and goal.may_split and (why := subject.most_slices(goal.batch_axes)[1]):
-        lines.append(why.split(". Use remat")[0].rstrip(".") + ".")
+    def section(title: str, shares: Sequence[tuple[str, int]]) -> list[str]:
+        rows = [f"  {format_bytes(size):>11}  {name}" for name, size in shares if size * 200 >= needed]
+        return [title, *rows] if rows else []
 
-    remedies = [
-        r for r in _remedies(subject, goal, prober, plan, needed, bool(least)) if r.saves_bytes * 200 > needed
+    remedies = [r for r in _remedies(subject, goal, prober, plan, needed, bool(least)) if r.saves_bytes > 0]
+    remedies.sort(key=lambda remedy: -min(remedy.saves_bytes, needed - budget))
+    lines += section("What holds it:", _holders(subject, least))
+    lines += section("The largest arrays:", largest_arrays(subject)[:3])
+    lines.append(f"What to try, with its estimated gain ({format_bytes(needed - budget)} is missing):")
+    lines += [f"  {format_bytes(size):>11}  {advice}" for advice, size in remedies]
+    return DoesNotFitError("\n".join(lines), needed, budget, remedies)
+
+
+def _holders(subject: Subject, least: Probe | None) -> list[tuple[str, int]]:
+    held = [(f"argument {name}", size) for name, size in argument_shares(subject)]
+    held += [
+        ("outputs that reuse no donated argument", subject.output_bytes),
+        ("constants", subject.constant_bytes),
     ]
-    remedies.sort(key=lambda remedy: -min(remedy.saves_bytes, needed - prober.budget))
-    lines.append(f"What to try, with the estimated gain ({format_bytes(needed - prober.budget)} is missing):")
-    lines += [f"  {format_bytes(remedy.saves_bytes):>11}  {remedy.advice}" for remedy in remedies]
-    return DoesNotFitError("\n".join(lines), needed, prober.budget, remedies)
+    for group in breakdown(subject, least.plan).groups[:3] if least else ():
+        held.append((f"{group.description} {group.shape} at {group.source} (estimated)", group.bytes))
+    return sorted(held, key=lambda item: -item[1])
 
 
 def _remedies(

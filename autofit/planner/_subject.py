@@ -77,13 +77,13 @@ class Subject:
         return sum(self.size(v) for v, used in zip(self.captured.graph.inputs, self.used) if used)
 
     @functools.cached_property
+    def output_bytes(self) -> int:
+        return sum(map(self.size, self.unshared_outputs(self.captured.donated)))
+
+    @property
     def fixed_bytes(self) -> int:
-        """What no plan changes: arguments, outputs and constants."""
-        return (
-            self.argument_bytes
-            + self.constant_bytes
-            + sum(map(self.size, self.unshared_outputs(self.captured.donated)))
-        )
+        """What no plan changes."""
+        return self.argument_bytes + self.output_bytes + self.constant_bytes
 
     @functools.cached_property
     def floor_bytes(self) -> int:

@@ -49,7 +49,7 @@ def fragment(report: "Report", found: Explanation) -> str:
     batch = f", batch size {report.batch_size}" if report.batch_size else ""
     figures = {
         "plan": report.plan.describe(),
-        "peak (compiled)": format_bytes(report.peak_bytes),
+        f"peak ({report.basis})": format_bytes(report.peak_bytes),
         "budget": format_bytes(report.budget_bytes),
         "time against untouched (estimated)": f"{report.slowdown:.2f}x",
     }

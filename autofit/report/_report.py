@@ -45,12 +45,17 @@ class Report:
     notes: tuple[str, ...]
     _explain: Callable[[], Explanation] = dataclasses.field(compare=False)
 
+    @property
+    def basis(self) -> str:
+        """Where `peak_bytes` comes from. Only the report of a refusal can be an estimate."""
+        return "compiled" if self.probes else "estimated"
+
     def headline(self) -> str:
         """The choice in one line."""
         batch = f" at batch size {self.batch_size}" if self.batch_size else ""
         return (
             f"{self.name}{batch} on {self.target}: {self.plan.describe()}, {format_bytes(self.peak_bytes)} of "
-            f"{format_bytes(self.budget_bytes)} (compiled), {self.slowdown:.2f}x the untouched time (estimated)"
+            f"{format_bytes(self.budget_bytes)} ({self.basis}), {self.slowdown:.2f}x the untouched time (estimated)"
         )
 
     def explain(self) -> str:

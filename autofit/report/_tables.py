@@ -67,10 +67,10 @@ def explanation(report: "Report", found: Explanation) -> list[Table]:
     peak.append(("of which grows with the batch", *(format_bytes(v.batch_bytes) for v in versions.values())))
     peak.append(("FLOPs", *(f"{version.flops:.3g}" for version in versions.values())))
     arguments = [(format_bytes(size), name) for name, size in found.arguments]
-    arguments += [(format_bytes(size), f"  largest: {name}") for name, size in found.largest_arguments]
+    arguments += [(format_bytes(size), f"  largest: {name}") for name, size in found.largest_arrays]
     return [
         Table("Where the peak goes (estimated)", ("", *(f">{name}" for name in versions)), peak),
-        Table("Arguments", (">size", "path"), arguments),
+        Table("Arguments, and the largest arrays", (">size", "path"), arguments),
         *(_buffers(name, version) for name, version in versions.items()),
     ]
 

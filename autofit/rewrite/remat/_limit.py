@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autofit.graph import Graph, Node, Var, body_profile, profile, remembered, seconds
+from autofit.graph import REFERENCE_RATES, Graph, Node, Var, body_profile, flops, profile, remembered, seconds
 from autofit.rewrite.remat._blocks import ForwardPass, turns
 from autofit.rewrite.remat._chain import Rerun, Schedules
 from autofit.rewrite.remat._cut import PRICES, min_cut
@@ -16,6 +16,7 @@ from autofit.rewrite.remat._nesting import chunkings, nest
 from autofit.rewrite.remat._rerun import with_reruns
 from autofit.rewrite.remat._wide import IS_PIECES, in_pieces
 
+_RATES = REFERENCE_RATES._replace(launch=4e-6)  # Starting kernels is the price of many small pieces.
 _MOST_PASSES = 12
 _WIDTHS = 2  # How many sizes of wide value, such as scores and then logits, are made in pieces.
 
@@ -23,18 +24,19 @@ _WIDTHS = 2  # How many sizes of wide value, such as scores and then logits, are
 class _Scored(NamedTuple):
     graph: Graph
     peak: int
-    seconds: float
+    cost: float
 
 
 def _score(graph: Graph) -> _Scored:
-    return _Scored(graph, profile(graph).peak, seconds(graph))
+    """Time on the reference accelerator is blended with FLOPs, which are what a slower device pays for."""
+    return _Scored(graph, profile(graph).peak, math.sqrt(seconds(graph, _RATES) * flops(graph)))
 
 
 def _best(candidates: list[_Scored], limit: float) -> _Scored:
     """The fastest within the limit, or failing that the fastest of those that come closest."""
     lowest = min(c.peak for c in candidates)
     bar = limit if lowest <= limit else 1.02 * lowest
-    return min((c for c in candidates if c.peak <= bar), key=lambda c: c.seconds)
+    return min((c for c in candidates if c.peak <= bar), key=lambda c: c.cost)
 
 
 def within(graph: Graph, limit: float) -> Graph:
@@ -43,7 +45,7 @@ def within(graph: Graph, limit: float) -> Graph:
         return graph
     results = [start]
     for variant in _variants(graph):
-        if any(r.peak <= limit and r.seconds <= variant.seconds for r in results):
+        if any(r.peak <= limit and r.cost <= variant.cost for r in results):
             break
         results.append(_score(_in_bodies(_in_blocks(variant.graph, limit), limit)))
         if (inner := _in_bodies(variant.graph, limit)) is not variant.graph:
@@ -73,7 +75,7 @@ def _other_variants(graph: Graph) -> list[_Scored]:
         nested = [nest(graph, levels) for graph in (start.graph, moved[-1]) for levels in chunkings(longest)]
         variants += map(_score, (*moved, *nested))
     worthwhile = [start]
-    for variant in sorted(variants, key=lambda v: (v.seconds, v.peak)):
+    for variant in sorted(variants, key=lambda v: (v.cost, v.peak)):
         if variant.peak < 0.98 * worthwhile[-1].peak:
             worthwhile.append(variant)
     return worthwhile[1:]

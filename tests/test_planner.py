@@ -1,0 +1,139 @@
+import concurrent.futures
+import dataclasses
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import models
+import pytest
+from helpers import compiled_bytes
+
+import autofit
+from autofit import Plan, graph
+from autofit.planner import _cache, _prober
+
+MIB = 2**20
+
+
+def tune(model, budget, **options):
+    step, args = model
+    return autofit.fit_memory(budget=budget, **options)(step).tune(*args)
+
+
+def distort(monkeypatch, temporaries):
+    """Makes the compiler report `temporaries(real temporaries, arguments)`."""
+    measure = _prober.measure
+
+    def distorted(lowered, **options):
+        memory, compiled = measure(lowered, **options)
+        return dataclasses.replace(
+            memory, temporaries=int(temporaries(memory.temporaries, lowered))
+        ), compiled
+
+    monkeypatch.setattr(_prober, "measure", distorted)
+
+
+def test_flops_count_every_trip_of_a_loop():
+    def loop(w, x):
+        return jax.lax.scan(lambda x, _: (x @ w, None), x, length=7)[0]
+
+    assert graph.flops(graph.trace(loop, jnp.ones((8, 8)), jnp.ones((4, 8)))) == 7 * 2 * 4 * 8 * 8
+
+
+def test_fused_values_take_no_memory():
+    x = jnp.ones((64, 64))
+    assert graph.profile(graph.trace(lambda x: (2 * jnp.sin(x) + 1).sum(), x)).peak == 0
+    assert graph.profile(graph.trace(lambda x: (jnp.sin(x @ x) @ x).sum(), x)).peak == 2 * x.nbytes
+
+
+def test_a_splittable_step_is_split_in_three_compiles_or_fewer():
+    report = tune(models.mlp(rows=4096), 8 * MIB)
+    assert report.plan.microbatches > 1 and not report.plan.bf16
+    assert report.compiles <= 3 and report.peak_bytes <= 8 * MIB
+    assert report.flops < 1.05 * report.untouched_flops
+
+
+def test_a_step_that_cannot_be_split_gets_remat():
+    def loss_fn(params, x):
+        for up, down in params:
+            x = x + jnp.tanh(jax.nn.standardize(x, axis=0) @ up) @ down
+        return jnp.mean(x**2)
+
+    report = tune((models.descent(loss_fn), models.mlp(rows=4096)[1]), 14 * MIB)
+    assert report.plan.microbatches == 1 and report.plan.remat is not None
+
+
+def test_only_the_compiler_says_what_fits(monkeypatch):
+    distort(monkeypatch, lambda size, _: 3 * size)
+    report = tune(models.mlp(rows=4096), 8 * MIB)
+    first, last = report.probes[0], report.probes[-1]
+    assert first.model_bytes < 8 * MIB < first.peak_bytes
+    assert report.peak_bytes <= 8 * MIB
+    assert last.predicted_bytes == pytest.approx(last.peak_bytes, rel=0.15)
+
+
+def test_precision():
+    model = models.mlp(rows=4096)
+    assert tune(model, "1GiB", precision="allow-bf16").plan == Plan()
+    assert tune(model, "1GiB", precision="bf16").plan == Plan(bf16=True)
+
+
+def test_a_refusal_gives_the_least_memory_its_cause_and_remedies():
+    step, args = models.scanned(depth=2, rows=1, width=256)
+    floor = 2 * sum(x.nbytes for x in jax.tree.leaves(args))
+    with pytest.raises(autofit.DoesNotFitError) as caught:
+        tune((step, args), floor + 4096)
+    error = caught.value
+    assert error.budget_bytes < error.least_bytes <= compiled_bytes(step, *args)
+    assert "(compiled)" in str(error) and "models.py" in str(error) and "params[0]" in str(error)
+    assert "donate=('params',)" in error.remedies[0].advice
+    assert tune((step, args), error.least_bytes).peak_bytes <= error.least_bytes
+
+
+def test_state_over_the_budget_is_refused_without_compiling(monkeypatch):
+    monkeypatch.setattr(_prober, "measure", None)
+    huge = jax.ShapeDtypeStruct((2**16, 2**16), jnp.float32)
+    with pytest.raises(autofit.DoesNotFitError, match=r"16.00 GiB  state\['kernel'\]"):
+        autofit.fit_memory(budget="1GiB")(lambda state: state["kernel"].sum()).tune({"kernel": huge})
+
+
+def test_the_largest_batch_is_found_where_memory_is_not_monotonic(config, monkeypatch):
+    def jagged(size, lowered):
+        return size * (1.3 if jax.tree.leaves(lowered.args_info)[-1].shape[0] % 3 else 1)
+
+    distort(monkeypatch, jagged)
+    report = autofit.search(config, batch_size="max")
+    assert report.peak_bytes <= report.budget_bytes and report.compiles <= 12
+    assert report.batch_size == max(probe.batch_size for probe in report.probes if probe.fits)
+
+
+def test_the_cache_is_keyed_by_the_budget_and_the_graph():
+    model = models.mlp(rows=4096)
+    cold, warm = tune(model, 8 * MIB), tune(model, 8 * MIB)
+    assert (warm.plan, warm.compiles, len(warm.probes)) == (cold.plan, 1, 1)
+    assert tune(model, 3 * MIB).plan != cold.plan
+    assert tune(models.mlp(rows=512), 8 * MIB).plan == Plan()
+
+
+@pytest.mark.parametrize("damage", [b"", b"\xff\x00{", b"[]", b'{"checksum": "0", "value": {"a": 2}}'])
+def test_a_damaged_entry_is_a_miss(cache_dir, damage):
+    _cache.store("key", {"a": 1})
+    assert _cache.load("key") == {"a": 1}
+    (entry,) = cache_dir.iterdir()
+    entry.write_bytes(damage)
+    assert _cache.load("key") is None
+
+
+def test_a_cache_that_cannot_be_written_is_a_miss(monkeypatch):
+    monkeypatch.setenv("AUTOFIT_CACHE_DIR", str(pathlib.Path(__file__) / "cache"))
+    assert tune(models.mlp(depth=1), "1GiB").compiles == 1
+
+
+def test_concurrent_writers_leave_a_whole_entry(cache_dir):
+    def write_and_read(n):
+        _cache.store("key", [n] * 1000)
+        return len(set(_cache.load("key")))
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(write_and_read, range(200))) == {1}
+    assert len(list(cache_dir.iterdir())) == 1
