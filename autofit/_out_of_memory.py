@@ -31,17 +31,20 @@ def explain_failure(captured: Captured, call: Call, report: Report) -> DoesNotFi
             shard = jax.ShapeDtypeStruct(array.sharding.shard_shape(array.shape), array.dtype)
             others[f"{array.dtype}{list(array.shape)}"] += shard.size * array.dtype.itemsize
     lines = [
-        f"{captured.name} ran out of memory on {device}, although it compiles to {format_bytes(report.peak_bytes)} "
-        f"of a budget of {format_bytes(report.budget_bytes)}. That figure covers this step only.",
+        f"{captured.name} ran out of memory on {device}, although it compiles to "
+        f"{format_bytes(report.peak_bytes)} of a budget of {format_bytes(report.budget_bytes)}. "
+        "That figure covers this step only.",
         f"Other JAX arrays hold {format_bytes(others.total())} there:",
         *(f"  {format_bytes(size):>11}  {name}" for name, size in others.most_common(5)),
     ]
     with contextlib.suppress(RuntimeError, KeyError, TypeError):
         stats = device.memory_stats()
         lines.append(
-            f"The pool has {format_bytes(stats['bytes_in_use'])} in use, of {format_bytes(stats['bytes_limit'])}."
+            f"The pool has {format_bytes(stats['bytes_in_use'])} in use, "
+            f"of {format_bytes(stats['bytes_limit'])}."
         )
     lines.append(
-        "Delete what you no longer need, or leave room with reserve=. `autofit doctor` shows other users of the card."
+        "Delete what you no longer need, or leave room with reserve=. "
+        "`autofit doctor` shows other users of the card."
     )
     return DoesNotFitError("\n".join(lines), report.peak_bytes, report.budget_bytes)

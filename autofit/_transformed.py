@@ -1,5 +1,6 @@
 """Running a rewritten step inside someone else's `jit`, `grad` or `vmap`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from autofit._log import say
 from autofit.capture import Captured
-from autofit.graph import Evaluator, Graph, compat
+from autofit.graph import Graph, compat
 
 
 def transformable(captured: Captured, graph: Graph | None) -> Callable[..., Sequence[Any]]:
@@ -16,14 +17,14 @@ def transformable(captured: Captured, graph: Graph | None) -> Callable[..., Sequ
     if graph is None:
         return captured.untouched
     if any(compat.is_ref(v.aval) for node in graph.walk() for v in node.inputs):
-        say(
-            f"{captured.name} uses a jax.Ref, so it runs untouched here. Put the decorator outermost to fit it."
-        )
+        say(f"{captured.name} uses a jax.Ref, so it runs untouched here. Put the decorator outermost.")
         return captured.untouched
 
     @jax.custom_jvp
     def step(*args: Any) -> list[Any]:
-        return compat.call_unchecked(lambda *xs: Evaluator().graph(graph, xs), args, captured.out_avals)
+        return compat.call_unchecked(
+            functools.partial(captured.evaluate, graph, None), args, captured.out_avals
+        )
 
     def step_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]

@@ -34,7 +34,8 @@ class Program:
 
     @functools.cached_property
     def transformable(self) -> Callable[..., Sequence[Any]]:
-        return transformable(self.subject.captured, self.subject.rewritten(self.plan))
+        with compat.not_checking_variance():
+            return transformable(self.subject.captured, self.subject.rewritten(self.plan))
 
 
 class _Signature(NamedTuple):
@@ -42,7 +43,12 @@ class _Signature(NamedTuple):
 
     context: Any
     kinds: list[Any]
+    places: list[Any]
     tree: Any
+
+    @classmethod
+    def of(cls, call: Call, context: Any) -> "_Signature":
+        return cls(context, call.kinds, call.places, call.tree)
 
 
 class Wrapper(abc.ABC, Generic[P, R]):
@@ -92,9 +98,9 @@ class Wrapper(abc.ABC, Generic[P, R]):
         if eager:
             return captured.results(self._execute(program, call))
         self._say_once(
-            f"{self._step.name} is called inside jax.jit or another transformation. From there autofit cannot "
-            "see donation, shardings or the rest of the program, nor set compiler options, so the fit is "
-            "unconfirmed. Put the decorator outermost to have it confirmed."
+            f"{self._step.name} is called inside jax.jit or another transformation. From there autofit "
+            "cannot see donation, shardings or the rest of the program, nor set compiler options, so the fit "
+            "is unconfirmed. Put the decorator outermost to have it confirmed."
         )
         return captured.results(program.transformable(*call.arrays, *captured.closed_over))
 
@@ -131,21 +137,22 @@ class Wrapper(abc.ABC, Generic[P, R]):
     def _program(self, args: Sequence[Any], kwargs: dict[str, Any], purpose: str) -> tuple[Call, Program]:
         call = self._step.flatten(args, kwargs)
         context = (compat.trace_context(), purpose == "transform", self._step.pure)
-        signature = _Signature(context, call.kinds, call.tree)
+        signature = _Signature.of(call, context)
         program = self._find(signature)
         if program is not None and (purpose != "inspect" or self._is_complete(program)):
             return call, program
         with self._lock:
             call = self._step.flatten(args, kwargs)  # Another thread may have found numbers to be static.
-            signature = _Signature(context, call.kinds, call.tree)
+            signature = _Signature.of(call, context)
             program = self._find(signature)
             if program is None and purpose != "transform":
                 program = self._equivalent(call, signature)
             if program is None or (purpose == "inspect" and not self._is_complete(program)):
                 call, captured = capture(self._step, args, kwargs)
-                program = self._plan(call, captured, purpose)
+                with compat.not_checking_variance():
+                    program = self._plan(call, captured, purpose)
             if not program.subject.captured.closed_over:
-                self._recent = [(_Signature(context, call.kinds, call.tree), program)]
+                self._recent = [(_Signature.of(call, context), program)]
                 self._programs = self._recent + self._programs
             return call, program
 
@@ -161,7 +168,9 @@ class Wrapper(abc.ABC, Generic[P, R]):
 
 
 def _without_arrays(signature: _Signature) -> _Signature:
-    return signature._replace(kinds=[kind if type(kind) is list else None for kind in signature.kinds])
+    return signature._replace(
+        places=[], kinds=[kind if type(kind) is list else None for kind in signature.kinds]
+    )
 
 
 def _accepts(program: Program, call: Call) -> bool:

@@ -83,6 +83,17 @@ def test_only_the_numbers_that_a_bare_step_needs_are_static():
     assert len(compiles) == 2
 
 
+def test_weak_types_are_kept():
+    @jax.jit
+    def step(params, x):
+        marks = jnp.where(x > 0, 1.0, 2.0)
+        return sgd(params, x), marks, marks.max(), marks.max(1), 3.0
+
+    rewritten = autofit.apply(step, SPLIT)
+    assert_same_placement(step(weights(), batch(4, 4)), rewritten(weights(), batch(4, 4)))
+    assert is_split(rewritten, weights(), batch(4, 4))
+
+
 def test_static_values_that_compare_equal_are_told_apart():
     step = autofit.apply(jax.jit(lambda x, n: x * n, static_argnums=1), Plan())
     assert [step(jnp.arange(2), n).dtype for n in (1, 1.0)] == [jnp.int32, jnp.float32]
@@ -182,7 +193,7 @@ def test_the_callers_arrays_are_not_kept(wrap):
     step, params, x = autofit.fit_memory("3MiB")(wrap(sgd)), weights(), batch()
     gc.disable()  # A cycle would hold them until the next collection, which the device cannot wait for.
     try:
-        result = step(params, x)
+        result = jax.block_until_ready(step(params, x))
         step.lower(params, x)
         alive = [weakref.ref(array) for array in jax.tree.leaves((params, x, result))]
         del params, x, result

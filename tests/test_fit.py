@@ -178,13 +178,13 @@ def resident():
 
 before = settings()
 import autofit, steps
-fitted = autofit.fit_memory("64MiB")(jax.jit(steps.sgd))
+fitted = autofit.fit_memory("48MiB")(jax.jit(steps.sgd))
 assert not xla_bridge.backends_are_initialized()
 assert settings() == before
 
 hits = []
 jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("/cache_hits")))
-args = steps.weights(), steps.batch(64, 4096)
+args = steps.weights(), steps.batch(64, 2048)
 report = fitted.tune(*args)
 start = resident()
 for _ in range(2):
@@ -197,7 +197,7 @@ assert settings()[2:] == before[2:]
 jax.clear_caches()
 hits.clear()
 logging.getLogger("absl").setLevel(logging.ERROR)
-again = autofit.fit_memory("64MiB")(jax.jit(steps.sgd)).tune(*args)
+again = autofit.fit_memory("48MiB")(jax.jit(steps.sgd)).tune(*args)
 assert (again.peak_bytes, sum(hits)) == (report.peak_bytes, 1), (again.peak_bytes, hits)
 print(json.dumps(grown))
 """
@@ -206,10 +206,14 @@ print(json.dumps(grown))
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_in_a_fresh_process(tmp_path):
     """Importing changes nothing, one line is said, resident memory falls, and JAX's own cache is used."""
-    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    ((out, error),) = finish(start_python("-c", FRESH_PROCESS, **cache))
+    settings = {
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    ((out, error),) = finish(start_python("-c", FRESH_PROCESS, **settings))
     grown = json.loads(out)
-    assert grown["fitted"] < 150 * MIB
-    assert grown["untouched"] > 400 * MIB
+    assert grown["fitted"] < 100 * MIB
+    assert grown["untouched"] > 200 * MIB
     (line,) = (line for line in error.splitlines() if "autofit" in line)
     assert line.startswith("autofit: sgd on cpu: ")

@@ -93,6 +93,7 @@ def test_nnx_jit_changes_the_callers_objects(mode):
     assert is_split(rewritten, *got, x)
 
 
+@pytest.mark.filterwarnings("ignore:Using .Module.sow")
 @pytest.mark.parametrize(
     "wrap", [lambda f: f, functools.partial(nnx.jit, static_argnames="sow", **MODES["graph"])]
 )
@@ -127,9 +128,10 @@ def fit(step):
     [
         lambda *nodes: fit(functools.partial(nnx_step, *nodes)),
         lambda *nodes: nnx.cached_partial(fit(nnx.jit(nnx_step)), *nodes),
+        lambda *nodes: fit(nnx.cached_partial(nnx.jit(nnx_step), *nodes)),
         lambda *nodes: fit(nnx.jit_partial(nnx_step, *nodes, graph=True, graph_updates=False)),
     ],
-    ids=["partial", "cached_partial", "jit_partial"],
+    ids=["partial", "cached_partial outside", "cached_partial inside", "jit_partial"],
 )
 def test_bound_nnx_objects(bind):
     want, got, x = objects(), objects(), batch(4, 4)

@@ -1,6 +1,7 @@
 """One call's arguments: which are traced, and which are part of the program."""
 
 import dataclasses
+import itertools
 import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -37,28 +38,31 @@ def abstract(x: Any) -> jax.ShapeDtypeStruct:
 class Call:
     """Arguments as flat leaves. Python scalars are traced if their type is one of `scalars`.
 
-    `kinds` tells calls apart as `jax.jit` would, and is cheap to build and compare.
+    `kinds` and `places` tell calls apart as `jax.jit` would. Every call builds them, so they hold objects
+    that already exist, and mostly compare by identity.
     """
 
-    __slots__ = ("arrays", "kinds", "leaves", "mask", "tree")
+    __slots__ = ("arrays", "kinds", "leaves", "places", "tree")
+    tree: Any
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], scalars: tuple[type, ...]) -> None:
-        self.leaves, self.tree = jax.tree_util.tree_flatten((tuple(args), kwargs))
-        plain = compat.ArrayImpl
-        self.kinds = [
-            (x.aval, x.sharding, x.committed) if type(x) is plain else _kind(x, scalars) for x in self.leaves
-        ]
-        self._sort()
+        leaves, self.tree = jax.tree_util.tree_flatten((tuple(args), kwargs))
+        plain, self.leaves, self.arrays = compat.ArrayImpl, leaves, leaves
+        self.kinds = [x.aval if type(x) is plain else _kind(x, scalars) for x in leaves]
+        self.places = compat.placements(leaves)
+        if len(self.places) < len(leaves) and list in map(type, self.kinds):
+            self.arrays = list(itertools.compress(leaves, self.mask))
 
-    def _sort(self) -> None:
-        self.mask = [type(kind) is tuple for kind in self.kinds]
-        self.arrays = self.leaves if all(self.mask) else [x for x, m in zip(self.leaves, self.mask) if m]
+    @property
+    def mask(self) -> list[bool]:
+        """Which leaves are traced."""
+        return [type(kind) is not list for kind in self.kinds]
 
     def make_static(self, positions: Iterable[int]) -> None:
         """Stops tracing the leaves at `positions`, where they are Python numbers."""
         for i in positions:
             self.kinds[i] = _kind(self.leaves[i], ()) if type(self.leaves[i]) in NUMBERS else self.kinds[i]
-        self._sort()
+        self.arrays = list(itertools.compress(self.leaves, self.mask))
 
     def statics(self) -> list[Any]:
         """What tells the leaves that are not traced apart."""
@@ -83,7 +87,8 @@ class Call:
     def paths(self) -> list[Any]:
         """The key path of each traced leaf."""
         numbered = jax.tree.leaves_with_path(self.tree.unflatten(range(len(self.leaves))))
-        return [path for path, i in numbered if self.mask[i]]
+        mask = self.mask
+        return [path for path, i in numbered if mask[i]]
 
 
 def _kind(x: Any, scalars: tuple[type, ...]) -> Any:
@@ -103,8 +108,8 @@ def _kind(x: Any, scalars: tuple[type, ...]) -> Any:
         hash(value)
     except TypeError:
         raise InputError(
-            f"The step was given a {type(value).__name__}, which is neither an array nor hashable, so autofit "
-            "could not tell if it changed between calls. Make it a pytree or a frozen dataclass, or bind it "
-            "with functools.partial."
+            f"The step was given a {type(value).__name__}, which is neither an array nor hashable, so "
+            "autofit could not tell if it changed between calls. Make it a pytree or a frozen dataclass, or "
+            "bind it with functools.partial."
         ) from None
     return [type(value), repr(value) if isinstance(value, numbers.Real) else value]

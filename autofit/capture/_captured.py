@@ -15,7 +15,7 @@ from autofit._user_code import describe_failure
 from autofit.capture._arguments import ARRAYS, NUMBERS, Call, abstract
 from autofit.capture._options import JitOptions
 from autofit.capture._step import Step
-from autofit.graph import Evaluator, Graph, OtherDevices, compat, concrete_meshes, fingerprint
+from autofit.graph import Evaluator, Graph, MeshMap, OtherDevices, compat, concrete_meshes, fingerprint
 
 
 @dataclasses.dataclass(eq=False)
@@ -81,12 +81,16 @@ class Captured:
                 arrays.insert(position, value)
         return self.out_tree.unflatten(arrays)
 
+    def evaluate(self, graph: Graph, meshes: MeshMap | None, *args: Any) -> list[Any]:
+        """Runs a rewrite of the step. Its outputs are weakly typed where the step's are."""
+        return list(map(compat.typed_as, Evaluator(meshes).graph(graph, args), self.out_avals))
+
     def lower(
         self, graph: Graph | None, options: dict[str, Any], devices: Sequence[Any] | None
     ) -> jax.stages.Lowered:
         """Lowers `graph`, or the untouched step, for `devices` in place of its own if they are given."""
         specs, formats, mesh = self.specs, (self.in_formats, self.out_formats), self.mesh
-        run = self.untouched if graph is None else lambda *args: Evaluator().graph(graph, args)
+        run = self.untouched if graph is None else functools.partial(self.evaluate, graph, None)
         if devices is not None:
             moved = OtherDevices(dict(zip(self.devices, devices, strict=True)))
             specs = [spec.update(sharding=moved.placement(spec.sharding)) for spec in specs]
@@ -96,13 +100,15 @@ class Captured:
                 specs = [s if s.sharding else s.update(sharding=moved.only_device()) for s in specs]
             calls_out = not moved.has_callbacks and not all(node.repeatable for node in self.graph.nodes)
             if calls_out or concrete_meshes(self.graph, [*self.shardings, *self.out_formats]):
-                run = lambda *args: Evaluator(moved).graph(graph or self.graph, args)  # noqa: E731
+                run = functools.partial(self.evaluate, graph or self.graph, moved)
 
         def step(*args: Any) -> list[Any]:
             return list(run(*args))
 
         step.__name__ = step.__qualname__ = self.name
-        given = {name: value for name, value in zip(("in_shardings", "out_shardings"), formats) if any(value)}
+        given: Any = {
+            name: value for name, value in zip(("in_shardings", "out_shardings"), formats) if any(value)
+        }
         jitted = jax.jit(
             step,
             donate_argnums=[i for i, donated in enumerate(self.donated) if donated],
@@ -179,7 +185,8 @@ def _trace(step: Step, call: Call) -> Captured:
         graph=options.graph,
         untouched=core.jaxpr_as_fun(closed),
         specs=[
-            s if given is None else s.update(sharding=given) for s, given in zip(specs, options.in_formats)
+            s if given is None else s.update(sharding=getattr(given, "sharding", given))
+            for s, given in zip(specs, options.in_formats)
         ],
         arguments=[argument for argument, _ in leaves],
         names=["".join(leaf) for leaf in leaves],

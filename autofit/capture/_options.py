@@ -51,6 +51,6 @@ def _outer_graph(closed: Any, eqn: Any, inner: Graph) -> Graph:
     )
     names = {v: env.setdefault(id(outer), v) for outer, v in zip(eqn.invars, inner.inputs)}
     names = {old: new for old, new in names.items() if old is not new}
-    inputs = [env.setdefault(id(v), Var(v.aval)) for v in jaxpr.invars]
+    inputs = [env.setdefault(id(v), Var(compat.unchecked_type(v.aval))) for v in jaxpr.invars]
     env.update({id(outer): names.get(v, v) for outer, v in zip(eqn.outvars, inner.outputs)})
     return Graph(inputs, [node.rewired(names) for node in inner.nodes], [env[id(v)] for v in jaxpr.outvars])

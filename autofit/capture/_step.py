@@ -22,18 +22,22 @@ def _is_wrapper(fn: Any) -> bool:
 
 def _unbind(fn: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     """Takes bound arguments off a wrapper or an NNX object. Any others stay part of the function."""
-    inner, args, kwargs = fn, (), {}
+    inner: Any = fn
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = {}
     while True:
         if isinstance(inner, functools.partial):
             inner, args, kwargs = inner.func, (*inner.args, *args), {**inner.keywords, **kwargs}
         elif inspect.ismethod(inner):
             inner, args = inner.__func__, (inner.__self__, *args)
+        elif cached := compat.nnx_cached_partial(inner):
+            inner, args = cached[0], (*cached[1], *args)
+        elif compat.is_nnx_node(inner):
+            inner, args = type(inner).__call__, (inner, *args)
+        elif _is_wrapper(inner) or compat.holds_nnx((args, kwargs)):
+            return inner, args, kwargs
         else:
-            return (
-                (inner, args, kwargs)
-                if _is_wrapper(inner) or compat.holds_nnx((args, kwargs))
-                else (fn, (), {})
-            )
+            return fn, (), {}
 
 
 class Step:
@@ -118,8 +122,9 @@ class Step:
                 raise ValueError("it names no axis of any array")
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise InputError(
-                f"batch_axes={given!r} does not match the step's arguments ({type(error).__name__}: {error}). "
-                f"Give an axis or None for each of ({', '.join(arguments)}), or a dict such as {{'batch': 0}}."
+                f"batch_axes={given!r} does not match the step's arguments ({type(error).__name__}: "
+                f"{error}). Give an axis or None for each of ({', '.join(arguments)}), or a dict such as "
+                "{'batch': 0}."
             ) from None
         return found
 
@@ -158,6 +163,7 @@ def _name(fn: Any) -> str:
 
 
 def _by_prefix(axes: Any, tree: Any) -> list[tuple[int, Any]]:
+    structure: Any
     leaves, structure = jax.tree.flatten(axes, is_leaf=lambda x: x is None)
     return [(axis, part) for axis, part in zip(leaves, structure.flatten_up_to(tree)) if axis is not None]
 

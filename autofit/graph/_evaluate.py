@@ -38,6 +38,12 @@ _HELPERS: dict[str, Callable[..., Sequence[Any]]] = {
 }
 
 
+def _closed_over(x: Any, spec: Any) -> Any:
+    """`shard_map` gathers a sharded constant that its body closes over, but refuses to gather an argument."""
+    sharding = jax.typeof(x).sharding
+    return jax.sharding.reshard(x, sharding.update(spec=spec)) if any(sharding.spec) and not any(spec) else x
+
+
 def read(env: Env, v: Var) -> Any:
     return v.value if isinstance(v, Const) and v not in env else env[v]
 
@@ -79,6 +85,10 @@ class Evaluator:
         """Runs a `scan` or `shard_map` node around `body`."""
         params = node.params
         if node.op == "shard_map":
+            args = [
+                _closed_over(x, spec) if isinstance(v, Const) else x
+                for v, x, spec in zip(node.inputs, args, params["in_specs"])
+            ]
             return jax.shard_map(
                 lambda *shards: tuple(body(shards)),
                 mesh=self.meshes.mesh(params["mesh"]) if self.meshes else params["mesh"],

@@ -79,7 +79,7 @@ class _Importer:
         self.count = 0
 
     def graph(self, jaxpr: Any) -> Graph:
-        inputs = [Var(v.aval) for v in compat.open_jaxpr(jaxpr)[0].invars]
+        inputs = [Var(compat.unchecked_type(v.aval)) for v in compat.open_jaxpr(jaxpr)[0].invars]
         nodes: list[Node] = []
         return Graph(inputs, nodes, self.inline(jaxpr, inputs, nodes, None, False))
 
@@ -117,7 +117,7 @@ class _Importer:
                 f"The step has more than {MAX_NODES:,} operations, which is more than autofit plans for. "
                 "A Python loop is probably being unrolled: write it with jax.lax.scan."
             )
-        node.outputs = [Var(v.aval) for v in eqn.outvars]
+        node.outputs = [Var(compat.unchecked_type(v.aval)) for v in eqn.outvars]
         node.repeatable = not effectful and not _calls_out(eqn)
         if op == "scan":
             num_consts, num_carry = compat.scan_counts(eqn)
@@ -140,9 +140,11 @@ class _Importer:
             if held:
                 nodes.append(node.helper(BARRIER, list(held), list(held.values())))
             inputs = [held.get(v, v) for v in inputs]
+        file = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_filename or ""
         if node.op != "jit":
-            return self.inline(jaxpr, inputs, nodes, node.source, in_library)
-        file = jaxpr.jaxpr.debug_info.func_filename or ""
+            return self.inline(
+                jaxpr, inputs, nodes, node.source, is_library_file(file) if file else in_library
+            )
         inputs = _constrain(node, inputs, node.params["in_shardings"], nodes)
         outputs = self.inline(jaxpr, inputs, nodes, node.source, is_library_file(file))
         return _constrain(node, outputs, node.params["out_shardings"], nodes)

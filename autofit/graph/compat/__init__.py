@@ -4,9 +4,11 @@ from autofit.graph.compat._arrays import (
     ArrayImpl,
     is_committed,
     is_concrete,
+    placements,
     ref_contents,
     single_device_sharding,
     specified,
+    typed_as,
     without_mesh,
 )
 from autofit.graph.compat._bridges import NnxBridge, PmapBridge
@@ -33,7 +35,7 @@ from autofit.graph.compat._jaxprs import (
 )
 from autofit.graph.compat._release import NEWEST_TESTED_JAX, remat_options, untested_note
 from autofit.graph.compat._stages import constant_argument_bytes, ignoring_unusable_donations, with_signature
-from autofit.graph.compat._variance import call_unchecked, unchecked
+from autofit.graph.compat._variance import call_unchecked, not_checking_variance, unchecked, unchecked_type
 from autofit.graph.compat._wrappers import (
     compiler_options,
     donates_quietly,
@@ -45,13 +47,14 @@ from autofit.graph.compat._wrappers import (
     is_nnx_node,
     is_pmap,
     nestable,
+    nnx_cached_partial,
     pmap_preparation,
     static_arguments,
 )
 
 __all__ = [
-    "ArrayImpl",
     "NEWEST_TESTED_JAX",
+    "ArrayImpl",
     "NnxBridge",
     "PmapBridge",
     "abstract_mesh",
@@ -81,7 +84,10 @@ __all__ = [
     "is_ref",
     "is_threefry",
     "nestable",
+    "nnx_cached_partial",
+    "not_checking_variance",
     "open_jaxpr",
+    "placements",
     "pmap_preparation",
     "ref_contents",
     "remat_options",
@@ -92,7 +98,9 @@ __all__ = [
     "static_arguments",
     "trace_context",
     "transforms",
+    "typed_as",
     "unchecked",
+    "unchecked_type",
     "untested_note",
     "with_signature",
     "without_mesh",

@@ -1,10 +1,12 @@
 """Arrays and their placement."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax._src import array, core, literals
+from jax._src.lax import lax
 
 ArrayImpl = array.ArrayImpl
 
@@ -27,13 +29,25 @@ def is_committed(array: Any) -> bool:
     return getattr(array, "_committed", True)
 
 
+def placements(leaves: Sequence[Any]) -> list[Any]:
+    """The shardings of the plain arrays among `leaves`, or False for one that is not committed to its own."""
+    return [x._committed and x._sharding for x in leaves if type(x) is ArrayImpl]
+
+
+def typed_as(x: Any, aval: Any) -> Any:
+    """`x`, weakly typed if and only if `aval` is."""
+    weak = getattr(aval, "weak_type", False)
+    same = getattr(jax.typeof(x), "weak_type", False) == weak
+    return x if same else lax._convert_element_type(x, aval.dtype, weak_type=weak)
+
+
 def without_mesh(constant: Any) -> Any:
     """A constant whose type names no mesh, and so no kind of device. Even a literal's does."""
     if isinstance(constant, jax.Ref | jax.core.Tracer) or (aval := jax.typeof(constant)).sharding.mesh.empty:
         return constant
     if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
         with core.eval_context():
-            data = np.asarray(jax.random.key_data(constant))
+            data: Any = np.asarray(jax.random.key_data(constant))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(constant))
     plain = jax.core.ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type)
     return literals.TypedNdArray(np.asarray(constant, aval.dtype), aval=plain)

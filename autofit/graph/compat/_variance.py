@@ -5,6 +5,7 @@ whose types claim not to vary, and its results get back the types that the user'
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -28,6 +29,14 @@ def _retyped(x: Any, variance: Any) -> Any:
     return x if _variance(jax.typeof(x)) == variance else _retype_p.bind(x, variance=variance)
 
 
+def unchecked_type(aval: Any) -> Any:
+    return aval.update(manual_axis_type=_INVARIANT) if _variance(aval).varying else aval
+
+
+def not_checking_variance() -> AbstractContextManager[Any]:
+    return config._check_vma(False)
+
+
 def unchecked(x: Any) -> Any:
     """`x` with no account of its variance, unless one is being kept."""
     if config._check_vma.value or not isinstance(x, jax.core.Tracer) or not _variance(x.aval).varying:
@@ -39,6 +48,6 @@ def call_unchecked(fn: Callable[..., list[Any]], args: Sequence[Any], out_avals:
     """`fn(*args)`, traced with the check off."""
     if not config._check_vma.value:
         return fn(*args)
-    with config._check_vma(False):
+    with not_checking_variance():
         outputs = fn(*map(unchecked, args))
         return [_retyped(x, _variance(aval)) for x, aval in zip(outputs, out_avals, strict=True)]

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import sys
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jax._src import pjit
@@ -44,6 +44,14 @@ def is_nnx_jit_partial(fn: Any) -> bool:
     return is_nnx_jit(fn) and "Partial" in type(fn).__name__
 
 
+def nnx_cached_partial(fn: Any) -> tuple[Any, tuple[Any, ...]] | None:
+    """The function and arguments inside an `nnx.cached_partial`, if `fn` is one."""
+    if not inspect.isfunction(fn) or fn.__code__.co_name != "cache_args_wrapper":
+        return None
+    held = inspect.getclosurevars(fn).nonlocals
+    return held["f"], held["cached_args"]
+
+
 def donates_quietly(fn: Any) -> bool:
     """Equinox's `donate="all"` hides JAX's warning about donations that it cannot use."""
     return is_filter_jit(fn) and bool(
@@ -76,7 +84,7 @@ def nestable(fn: Any, fun: Any = None) -> Any:
         object.__setattr__(fn, "_cached", inner)
     if not is_jit(fn):
         return fn
-    info = fn._jit_info
-    plain = info._replace(compiler_options_kvs=(), inline=jax.jit(id)._jit_info.inline)
+    info, default = fn._jit_info, cast(Any, jax.jit(id))._jit_info
+    plain = info._replace(compiler_options_kvs=(), inline=default.inline)
     same = fun is None and not info.compiler_options_kvs and info.inline == plain.inline
     return fn if same else pjit._cpp_pjit(fn._fun if fun is None else fun, plain)
