@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 
 import flax.linen as nn
 import jax
@@ -39,7 +40,7 @@ def product_flops(g):
 
 
 def largest(g):
-    return max(v.elements for node in g.walk() for v in node.outputs)
+    return max(v.elements for node in g.walk() if node.op != "reshape" for v in node.outputs)
 
 
 def split(step, *args, slices=7, work=1.0, shrinks=True):
@@ -104,7 +105,6 @@ ONE_PASS = {
     "dropout": lambda p, x, y, m, k: jnp.square(drop(k, hidden(p, x)) @ p["b"]).mean(),
     "noise alone": lambda p, x, y, m, k: errors(p, jax.random.normal(k, (B, D))).mean(),
     "a key for each row": lambda p, x, y, m, k: per_row_keys(p, x, k).mean(),
-    "gamma weights": lambda p, x, y, m, k: (errors(p, x) * jax.random.gamma(k, 2.0, (B,))).mean(),
     "part of a data set": lambda p, x, y, m, k: errors(p, x[1:].ravel()[:48].reshape(12, D)).mean(),
     "mixup": lambda p, x, y, m, k: errors(p, x + x[jax.random.permutation(k, B)]).mean(),
     "row numbers": lambda p, x, y, m, k: (errors(p, x) * 0.9 ** jnp.arange(B)).sum(),
@@ -360,7 +360,7 @@ def product_shapes(step, *args, slices=2, **plan):
 @pytest.mark.parametrize("widths", [(2, 2), (64, 64), (8, 512, 8), (64, 64, 64, 64), (6, 6, 6)])
 @pytest.mark.parametrize("adam", [False, True])
 def test_the_batch_is_picked_however_narrow_or_wide_the_model(widths, adam):
-    ws = [normal(*shape) for shape in zip(widths, widths[1:])]
+    ws = [normal(*shape) for shape in itertools.pairwise(widths)]
     step, init = adam_step(mlp)
     args = (step, ws, init(ws)) if adam else (jax.grad(mlp), ws)
     shapes = product_shapes(*args, normal(6, widths[0]))

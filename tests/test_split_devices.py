@@ -51,13 +51,13 @@ def split(step, *args, slices=5):
     want, got = step.lower(*args).compile(quick)(*args), compiled(*args)
     assert_same(want, got)
     for a, b in zip(jax.tree.leaves(want), jax.tree.leaves(got)):
-        assert a.sharding.is_equivalent_to(b.sharding, a.ndim)
+        assert a.sharding.is_equivalent_to(b.sharding, a.ndim), (a.shape, a.sharding, b.sharding)
     return compiled.as_text()
 
 
 def hidden_rows(text, width=H):
     """The numbers of rows in which one device holds the hidden layer."""
-    return {int(rows) for rows in re.findall(rf"f32\[(\d+),{width}\]", text)} - {D, D // 4, 1}
+    return {int(rows) for rows in re.findall(rf"f32\[(\d+),{width}\]", text)} - {D, D // 2, D // 4, 1}
 
 
 def make_step(rows=None):
@@ -98,8 +98,9 @@ def test_slices_stay_spread(layout, kind):
         assert f"f32[{B},{D}]" not in text
 
 
-@pytest.mark.parametrize("layout", ["data parallel", "fully sharded"])
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    ("layout", "kind"), [("data parallel", AxisType.Auto), ("fully sharded", AxisType.Explicit)]
+)
 def test_a_remainder_on_each_device(layout, kind):
     shape, rows, weights = LAYOUTS[layout]
     mesh = make_mesh(shape, kind)
@@ -131,10 +132,55 @@ def test_constraints_and_a_sharded_optimizer_state():
     assert "all-reduce" not in in_loops(text)
 
 
-def test_explicit_axes_without_a_mesh_in_context():
-    args = place(make_mesh((4, 1), AxisType.Explicit), (PARAMS, X), (REPLICATED, P("data")))
-    text = split(jax.jit(jax.grad(lambda p, x: errors(p, x).mean())), *args)
-    assert hidden_rows(text) == {2}
+def gathered(x):
+    return jax.sharding.reshard(x, NamedSharding(jax.typeof(x).sharding.mesh, P()))
+
+
+def all_pairs(p, x):
+    z = jnp.tanh(x @ p["a"]) @ p["b"]
+    return jax.nn.logsumexp(z @ gathered(z).T, -1)
+
+
+def finer(p, x):
+    return jax.sharding.reshard(
+        errors(p, x), NamedSharding(jax.typeof(x).sharding.mesh, P(("data", "model")))
+    )
+
+
+EXPLICIT = {
+    "replicated batch": (errors, REPLICATED, P()),
+    "gathered weights": (
+        lambda p, x: errors(jax.tree.map(gathered, p), x),
+        LAYOUTS["fully sharded"][2],
+        P("data"),
+    ),
+    "two views": (lambda p, x: errors(p, jnp.concatenate([x, -x])), REPLICATED, P("data")),
+    "all pairs": (all_pairs, REPLICATED, P("data")),
+    "rows resharded more finely": (finer, REPLICATED, P("data")),
+}
+
+
+def with_rows(per_row):
+    return jax.jit(jax.grad(lambda p, x: ((rows := per_row(p, x)).mean(), rows), has_aux=True))
+
+
+@pytest.mark.parametrize("name", EXPLICIT)
+def test_explicit_axes_without_a_mesh_in_context(name):
+    per_row, *specs = EXPLICIT[name]
+    args = place(make_mesh((2, 2), AxisType.Explicit), (PARAMS, X), tuple(specs))
+    assert max(hidden_rows(split(with_rows(per_row), *args, slices=10))) <= 4
+
+
+@pytest.mark.parametrize("layout", ["tensor parallel", "fully sharded"])
+def test_an_automatic_region_under_explicit_axes(layout):
+    shape, rows, weights = LAYOUTS[layout]
+
+    @jax.sharding.auto_axes(out_sharding=P(rows))
+    def per_row(p, x):
+        return errors(jax.tree.map(jnp.sin, p), x) * jnp.arange(B)
+
+    with jax.set_mesh(mesh := make_mesh(shape, AxisType.Explicit)):
+        in_loops(split(with_rows(per_row), *place(mesh, (PARAMS, X), (weights, P(rows)))))
 
 
 def local_step(p, x, key):

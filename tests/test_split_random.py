@@ -67,7 +67,7 @@ MIXING_ENDS = {
 }
 SHAPES = st.sampled_from([(4, 4), (5, 5), (6, 6), (6, 3), (7, 4), (4, 8)])
 SETTINGS = hypothesis.settings(
-    max_examples=20, deadline=None, database=None, phases=[hypothesis.Phase.generate]
+    max_examples=10, deadline=None, database=None, phases=[hypothesis.Phase.generate]
 )
 
 

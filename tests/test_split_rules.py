@@ -21,6 +21,7 @@ from autofit.rewrite.split._linear import LINEAR, linear_addends
 from autofit.rewrite.split._one_slice import OneSlice
 from autofit.rewrite.split._rows import Rows, _add_product
 from autofit.rewrite.split._tiles import tile
+from autofit.rewrite.split._typed import placed, under
 
 # Equal sizes, so that a rule which confuses two dimensions still gives the right shapes.
 X, Y = normal(3, 3, 3), normal(3, 3, 3, seed=1)
@@ -208,9 +209,8 @@ def tilings(g):
 
 
 def blank(v):
-    return lax.full(
-        v.shape, 0, v.dtype, sharding=v.aval.sharding if v.aval.sharding.mesh.explicit_axes else None
-    )
+    with under(v.aval.sharding):
+        return placed(lax.full(v.shape, 0, v.dtype), v.aval.sharding)
 
 
 def in_slices(g, tiling, args):

@@ -55,7 +55,9 @@ def spread_shardings(graph: Graph, shardings: Sequence[Any]) -> dict[Var, Layout
         for v, sharding in zip(node.outputs, named_shardings(node)):
             if sharding is not None:
                 spread.pin(v, sharding)
-            elif layout := layout_of(getattr(v.aval, "sharding", None)):
+            elif (typed := getattr(v.aval, "sharding", None)) and typed.mesh.are_all_axes_explicit:
+                spread.pin(v, typed)
+            elif layout := layout_of(typed):
                 spread.layouts[v] = layout
         if node.op == "shard_map":
             values = (*node.inputs, *node.outputs)

@@ -8,7 +8,7 @@ A dimension in no factor mixes rows, and so does every dimension of a primitive 
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 
@@ -43,6 +43,7 @@ class Tile(NamedTuple):
 
 
 Rule = Callable[[Node], Iterable[Factor]]
+R = TypeVar("R", bound=Rule)
 RULES: dict[str, Rule] = {}
 # These move rows between dimensions, so they are followed one axis at a time.
 REGROUPING = ("reshape", "concatenate", "split", "slice", "pad", "tile")
@@ -109,8 +110,8 @@ def _follow_pieces(node: Node, axis: Axis, rows: int, cuts: Sequence[int]) -> li
     return [Tile(axes[: len(node.inputs)], axes[len(node.inputs) :])]
 
 
-def rule(*ops: str) -> Callable[[Rule], Rule]:
-    def register(fn: Rule) -> Rule:
+def rule(*ops: str) -> Callable[[R], R]:
+    def register(fn: R) -> R:
         RULES.update(dict.fromkeys(ops, fn))
         return fn
 

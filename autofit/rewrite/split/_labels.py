@@ -111,8 +111,9 @@ class Follower:
                 yield shard, found
         for whole in self.wholes[v]:
             outer, left = divmod(whole.shape[axis.dim], rows * axis.inner)
-            if not left and on_device(whole, v, found := axis._replace(outer=outer)) == axis:
-                yield whole, found
+            outside = axis._replace(outer=outer)
+            if not left and on_device(whole, v, outside) == axis:
+                yield whole, outside
 
     def candidates(self, graph: Graph) -> list[tuple[Seed, Labels]]:
         """One labelling for each distinct axis among the inputs, constants, and values made in the step."""

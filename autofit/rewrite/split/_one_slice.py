@@ -10,6 +10,7 @@ from autofit.graph import BARRIER, Const, Evaluator, MeshMap, Node, Var
 from autofit.graph.axes import Axis
 from autofit.rewrite.split._rows import Rows
 from autofit.rewrite.split._tiles import Tiling
+from autofit.rewrite.split._typed import here, placed, sharding_of
 
 # The parameter of each primitive that spells out the shape of its result.
 _SHAPES = {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}
@@ -29,7 +30,7 @@ class OneSlice(Evaluator):
             return list(map(self._own_rows, node.outputs, results)) if node in self.tiling.cut else results
         args = self._sliced_constants(node.inputs, args)
         for i in self.tiling.addends.get(node, ()):
-            args[i] = jnp.where(self.first, args[i], jnp.zeros_like(args[i]))
+            args[i] = jnp.where(here(self.first), args[i], jnp.zeros_like(args[i]))
         if node.body is not None:
             return self.call(node, args, lambda values: self._body(node, values))
         axis = tile.outputs[0]
@@ -86,6 +87,4 @@ class OneSlice(Evaluator):
         return params
 
     def _placed(self, x: Any, like: Var) -> Any:
-        """Gives `x` the sharding that explicit mesh axes have written into the type of `like`."""
-        sharding = self.meshes.sharding(like.aval.sharding) if self.meshes else like.aval.sharding
-        return jax.sharding.reshard(x, sharding) if any(sharding.spec) else x
+        return placed(x, sharding_of(like, self.meshes))

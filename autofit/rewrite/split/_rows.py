@@ -12,6 +12,7 @@ from jax import lax
 from jax.extend.random import threefry2x32_p
 
 from autofit.graph.axes import Axis
+from autofit.rewrite.split._typed import device_count, entry, here, regrouped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,29 +33,45 @@ class Rows:
         size = axis.outer * self.groups * self.count * axis.inner
         return (*shape[: axis.dim], size, *shape[axis.dim + 1 :])
 
-    def _unfolded(self, x: Any, axis: Axis, rows: int) -> tuple[Any, int]:
-        """`x` with one run's rows in a dimension of their own, and that dimension."""
-        ahead = [size for size in (axis.outer, self.groups) if size > 1]
-        shape = (*x.shape[: axis.dim], *ahead, rows * axis.inner, *x.shape[axis.dim + 1 :])
-        return lax.reshape(x, shape), axis.dim + len(ahead)
+    def _unfolded(self, x: Any, axis: Axis, rows: int) -> Any:
+        """`x` with the runs in one dimension, and each run's rows in the next."""
+        sizes = (axis.outer, self.groups, rows * axis.inner)
+        names = entry(x, axis.dim)
+        fits = self.groups % device_count(jax.typeof(x).sharding, names) == 0
+        return regrouped(x, slice(axis.dim, axis.dim + 1), sizes, (None, names if fits else None, None))
+
+    def _folded(self, x: Any, axis: Axis, like: Any) -> Any:
+        dims = slice(axis.dim, axis.dim + 3)
+        return regrouped(x, dims, [math.prod(x.shape[dims])], [entry(like, axis.dim)])
 
     def take(self, x: Any, axis: Axis) -> Any:
-        unfolded, dim = self._unfolded(x, axis, self.total // self.groups)
-        part = lax.dynamic_slice_in_dim(unfolded, self.start * axis.inner, self.count * axis.inner, dim)
-        return lax.reshape(part, self.shape(x.shape, axis))
+        unfolded = self._unfolded(x, axis, self.total // self.groups)
+        part = lax.dynamic_slice_in_dim(
+            unfolded,
+            here(self.start) * axis.inner,
+            self.count * axis.inner,
+            axis.dim + 2,
+            allow_negative_indices=False,
+        )
+        return self._folded(part, axis, x)
 
     def put(self, whole: Any, part: Any, axis: Axis) -> Any:
-        unfolded, dim = self._unfolded(whole, axis, self.total // self.groups)
-        part, _ = self._unfolded(part, axis, self.count)
-        return lax.reshape(
-            lax.dynamic_update_slice_in_dim(unfolded, part, self.start * axis.inner, dim), whole.shape
+        unfolded = lax.dynamic_update_slice_in_dim(
+            self._unfolded(whole, axis, self.total // self.groups),
+            self._unfolded(part, axis, self.count),
+            here(self.start) * axis.inner,
+            axis.dim + 2,
+            allow_negative_indices=False,
         )
+        return self._folded(unfolded, axis, whole)
 
     def positions(self, size: int, axis: Axis) -> jax.Array:
         """Where the slice's entries lie along the full dimension of `size`."""
         shape = (axis.outer, self.groups, self.count, axis.inner)
         outer, group, row, inner = (lax.broadcasted_iota(np.uint32, shape, d) for d in range(4))
-        row += group * np.uint32(self.total // self.groups) + jnp.asarray(self.start + self.offset, np.uint32)
+        row += group * np.uint32(self.total // self.groups) + jnp.asarray(
+            here(self.start) + here(self.offset), np.uint32
+        )
         return (outer * np.uint32(size // axis.outer) + row * np.uint32(axis.inner) + inner).ravel()
 
     def pick(self, full: Any, axis: Axis) -> Any:

@@ -9,15 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
-from autofit.graph import BARRIER, Const, Env, ManualAxes, MeshMap, Node, Var, kinds, read
+from autofit.graph import BARRIER, Const, Env, ManualAxes, MeshMap, Node, Var, compat, kinds, read
 from autofit.graph.axes import Axis
 from autofit.rewrite.split._one_slice import OneSlice
 from autofit.rewrite.split._passes import Pass
 from autofit.rewrite.split._rows import Rows
 from autofit.rewrite.split._spread import Spread
 from autofit.rewrite.split._tiles import Tiling
+from autofit.rewrite.split._typed import device_count, entry, placed, regrouped, sharding_of, under
 
 # For each kind of partial value: how two combine, and how a stack of them does.
 _COMBINE: dict[str, tuple[Any, Any]] = {
@@ -67,39 +68,65 @@ class PassRunner:
         """The pass's results in full, given the full values in `env`."""
         rows, spread = self.tiling.labels.rows, self.spread
         values = [read(env, v) for v in self.inputs]
-        if spread.stays_on_devices(self.inputs, self.this.results):
+        if spread.stays_on_devices(self.inputs):
             results = self._on_each_device(values)
         else:
             results = self._loop(values, Rows(rows, spread.groups, 0, 0), True, None)
-        return [x if x.dtype == v.dtype else x.astype(v.dtype) for v, x in zip(self.this.results, results)]
+        finished = []
+        for v, x in zip(self.this.results, results):
+            with under(jax.typeof(x).sharding):
+                finished.append(placed(x if x.dtype == v.dtype else x.astype(v.dtype), v.aval.sharding))
+        return finished
 
     def _on_each_device(self, values: list[Any]) -> list[Any]:
         """Each device sums its own slices, so the sums cross devices once, after the loop."""
         spread, labels = self.spread, self.tiling.labels
-        rows = labels.rows // spread.groups
+        rows, mesh = labels.rows // spread.devices, spread.mesh.abstract_mesh
+        meshes = ManualAxes(mesh, spread.axes)
 
-        def spec(axis: Axis | None) -> PartitionSpec:
-            return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis.dim, spread.axes)
+        def spec(v: Var) -> PartitionSpec:
+            axis = labels.of(v)
+            return PartitionSpec(*[None] * (axis.dim + 1), spread.axes) if axis else PartitionSpec()
+
+        def enter(v: Var, x: Any) -> Any:
+            """`x`, typed as `shard_map` requires: `spec(v)`, and its own sharding over the other axes."""
+            x = _rows_apart(x, labels.of(v))
+            if not mesh.explicit_axes:
+                return x
+            entries = list(meshes.sharding(jax.typeof(x).sharding).spec) or [None] * np.ndim(x)
+            if axis := labels.of(v):
+                entries[axis.dim + 1] = tuple(a for a in spread.axes if a in mesh.explicit_axes) or None
+            return placed(x, NamedSharding(mesh, PartitionSpec(*entries)))
 
         def local(*shards: Any) -> list[Any]:
             device = lax.axis_index(spread.axes)
-            meshes = ManualAxes(spread.mesh.abstract_mesh, spread.axes)
-            results = self._loop(shards, Rows(rows, 1, 0, 0, device * rows), device == 0, meshes)
-            return [x if labels.of(v) else x[None] for v, x in zip(self.this.results, results)]
+            own = [
+                placed(_rows_together(x, labels.of(v)), sharding_of(v, meshes))
+                for v, x in zip(self.inputs, shards)
+            ]
+            results = self._loop(
+                own, Rows(rows, spread.groups // spread.devices, 0, 0, device * rows), device == 0, meshes
+            )
+            results = [placed(x, jax.typeof(x).sharding.update(mesh=meshes.inside)) for x in results]
+            return [
+                _rows_apart(x, labels.of(v)) if labels.of(v) else x[None]
+                for v, x in zip(self.this.results, results)
+            ]
 
-        results = jax.shard_map(
-            local,
-            mesh=spread.mesh,
-            in_specs=tuple(spec(labels.of(v)) for v in self.inputs),
-            out_specs=[spec(labels.of(v) or Axis(0)) for v in self.this.results],
-            axis_names=set(spread.axes),
-            check_vma=False,
-        )(*values)
-        partial = self.tiling.partial
-        return [
-            _COMBINE[partial[v]][1](x, (0,)) if v in partial else x
-            for v, x in zip(self.this.results, results)
-        ]
+        with compat.abstract_mesh(mesh):
+            results = jax.shard_map(
+                local,
+                mesh=spread.mesh,
+                in_specs=tuple(map(spec, self.inputs)),
+                out_specs=[spec(v) or PartitionSpec(spread.axes) for v in self.this.results],
+                axis_names=set(spread.axes),
+                check_vma=False,
+            )(*map(enter, self.inputs, values))
+            partial = self.tiling.partial
+            return [
+                _COMBINE[partial[v]][1](x, (0,)) if v in partial else _rows_together(x, labels.of(v))
+                for v, x in zip(self.this.results, results)
+            ]
 
     def _loop(self, values: Sequence[Any], all_rows: Rows, first: Any, meshes: MeshMap | None) -> list[Any]:
         length = all_rows.total // all_rows.groups
@@ -122,14 +149,18 @@ class PassRunner:
 
     def _add_slice(self, totals: list[Any], values: Sequence[Any], runner: OneSlice) -> list[Any]:
         labels, rows = self.tiling.labels, runner.rows
-        env = {v: rows.take(x, axis) if (axis := labels.of(v)) else x for v, x in zip(self.inputs, values)}
+        env = dict(zip(self.inputs, values))
+        for v in self.inputs:
+            if axis := labels.of(v):
+                with under(sharding_of(v, runner.meshes)):
+                    env[v] = rows.take(env[v], axis)
         totals, slots = list(totals), {v: i for i, v in enumerate(self.this.results)}
         for node in self.nodes:
             given = {v: env[v] for v in node.outputs if v in env}
             runner.step(node, env)
             for v in filter(slots.__contains__, node.outputs):
                 total = totals[slots[v]]
-                with runner.context(node):
+                with runner.context(node), under(sharding_of(v, runner.meshes)):
                     if axis := labels.of(v):
                         totals[slots[v]] = rows.put(total, env[v], axis)
                     else:
@@ -139,15 +170,33 @@ class PassRunner:
         return totals
 
     def _blank(self, v: Var, rows: Rows, meshes: MeshMap | None) -> Any:
-        aval = meshes.aval(v.aval) if meshes else v.aval
-        sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
+        shape, dtype, fill = v.shape, v.dtype, 0
         if axis := self.tiling.labels.of(v):
-            shape = dataclasses.replace(rows, groups=1, count=rows.total).shape(v.shape, axis)
-            return lax.full(shape, 0, v.dtype, sharding=sharding)
-        kind, dtype = self.tiling.partial[v], v.dtype
-        if kind == "sum" and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
-            dtype = np.dtype(np.float32)
-        return lax.full(v.shape, _identity(kind, dtype), dtype, sharding=sharding)
+            shape = dataclasses.replace(rows, groups=1, count=rows.total).shape(shape, axis)
+        else:
+            kind = self.tiling.partial[v]
+            if kind == "sum" and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
+                dtype = np.dtype(np.float32)
+            fill = _identity(kind, dtype)
+        with under(sharding := sharding_of(v, meshes)):
+            return placed(lax.full(shape, fill, dtype), sharding)
+
+
+def _rows_apart(x: Any, axis: Axis | None) -> Any:
+    """`x` with the rows leading a dimension of their own, so that devices can divide them."""
+    if axis is None:
+        return x
+    sizes = (axis.outer, x.shape[axis.dim] // axis.outer)
+    names = entry(x, axis.dim)
+    fits = sizes[1] % device_count(jax.typeof(x).sharding, names) == 0
+    return regrouped(x, slice(axis.dim, axis.dim + 1), sizes, (None, names if fits else None))
+
+
+def _rows_together(x: Any, axis: Axis | None) -> Any:
+    if axis is None:
+        return x
+    dims = slice(axis.dim, axis.dim + 2)
+    return regrouped(x, dims, [math.prod(x.shape[dims])], [entry(x, axis.dim + 1)])
 
 
 def _identity(kind: str, dtype: Any) -> Any:

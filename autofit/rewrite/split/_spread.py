@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from autofit.graph import Graph, Layout, Var
+from autofit.graph.axes import Axis
 from autofit.rewrite.split._choose import Split
+from autofit.rewrite.split._typed import device_count
 
 
 class Spread:
@@ -13,7 +15,8 @@ class Spread:
 
     Attributes:
       axes: The axes of `mesh` that the batch is sharded over.
-      groups: A slice takes as many rows from each of this many equal runs: one for each device.
+      devices: How many devices those span.
+      groups: A slice takes as many rows from each of this many equal runs, so that all can divide it.
     """
 
     def __init__(
@@ -27,7 +30,9 @@ class Spread:
         sizes = {name: layouts[largest][name][1] for name in self.axes}
         if labels.rows % math.prod(sizes.values()):
             self.axes, sizes = (), {}
-        self.groups = math.lcm(math.prod(sizes.values()), split.tiling.groups())
+        self.devices = math.prod(sizes.values())
+        typed = (_divisor(v, axis) for v in sliced if (axis := labels.of(v)))
+        self.groups = math.lcm(self.devices, split.tiling.groups(), math.gcd(math.lcm(*typed), labels.rows))
         self.mesh: Any = next((mesh for mesh in meshes if sizes.items() <= mesh.shape.items()), None)
         self._can_map = bool(self.axes) and self.mesh is not None
         self._can_map &= all(node.op != "shard_map" for node in step.walk())
@@ -36,9 +41,14 @@ class Spread:
         axis = self._tiling.labels.of(v)
         return tuple(name for name, (dim, _) in self._layouts.get(v, {}).items() if axis and dim == axis.dim)
 
-    def stays_on_devices(self, inputs: Sequence[Var], results: Sequence[Var]) -> bool:
+    def stays_on_devices(self, inputs: Sequence[Var]) -> bool:
         """Whether each device can loop over its own rows. That would gather weights sharded like them."""
         labels = self._tiling.labels
-        leading = all(axis.outer == 1 for v in (*inputs, *results) if (axis := labels.of(v)))
         weights = (self._layouts.get(v, {}) for v in inputs if v not in labels.axes)
-        return self._can_map and leading and not any(name in w for w in weights for name in self.axes)
+        return self._can_map and not any(name in w for w in weights for name in self.axes)
+
+
+def _divisor(v: Var, axis: Axis) -> int:
+    """What a slice's number of rows must be a multiple of, to have the explicit sharding of `v`."""
+    devices = device_count(v.aval.sharding, v.aval.sharding.spec[axis.dim])
+    return devices // math.gcd(devices, axis.outer)
