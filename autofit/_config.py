@@ -107,7 +107,7 @@ class Config:
             )
         if not callable(getattr(module, "example_args", None)):
             raise InputError(
-                f"{name} defines no function example_args. Add one that gives the step's arguments:\n{_EXAMPLE}"
+                f"{name} defines no function example_args, to give the step's arguments. Add one:\n{_EXAMPLE}"
             )
         settings = {key: getattr(module, key, None) for key in _SETTINGS}
         if hasattr(module, "get_config"):

@@ -26,6 +26,7 @@ def init(fn: Callable[..., R], /, *args: Any, budget: int | str = "auto", **kwar
     """
     settings = Settings.parse(budget)
     # Python numbers are an initialiser's sizes, so only arrays and NNX objects are traced.
+    tree: Any
     leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=compat.is_nnx_node)
     traced = {
         i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray) or compat.is_nnx_node(x)

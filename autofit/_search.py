@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import numbers
 import os
 import pathlib
 import time
@@ -132,7 +131,7 @@ def load_for_target(config: Any, target: str | None) -> Config:
 def _check_options(batch_size: Any, max_slowdown: Any, objective: Any) -> None:
     if batch_size is not None and batch_size != "max":
         check_batch_size(batch_size, 'The batch size, unless "max",')
-    if not isinstance(max_slowdown, numbers.Real) or not max_slowdown >= 1:
+    if not isinstance(max_slowdown, int | float) or not max_slowdown >= 1:
         raise InputError(
             f"--max-slowdown is a ratio of step times, so it must be 1 or more, not {max_slowdown!r}."
         )
@@ -166,7 +165,7 @@ class _Search:
         if size and size % multiple:
             nearest = max(round(size / multiple), 1) * multiple
             raise InputError(
-                f"This config's batch size must be a multiple of {multiple}, and {size} is not. Try {nearest}."
+                f"The batch size must be a multiple of {multiple} here, and {size} is not. Try {nearest}."
             )
         start = math.ceil(start / multiple) * multiple
         self._subjects: dict[int, Subject] = {}

@@ -25,11 +25,11 @@ def summarise(
     notes = [*allowance.notes, subject.bf16_note(plan), compat.untested_note()]
     if extra := [f"{name}={value}" for name, value in prober.extra_options.items()]:
         notes.append(
-            f"With no card at hand the compiler needed {', '.join(extra)}, which can change memory by a few percent."
+            f"With no card, the compiler needed {', '.join(extra)}. That can change memory a little."
         )
     if (devices := len(subject.captured.devices)) < (target.count or 0):
         notes.append(
-            f"The step uses {devices} of the {target.count} devices of {target}. autofit does not shard it for you."
+            f"The step uses {devices} of the {target.count} devices of {target}: autofit does not shard it."
         )
     return Report(
         name=subject.captured.name,

@@ -123,7 +123,7 @@ def check(flags: argparse.Namespace) -> tuple[str, int]:
 
 def targets(flags: argparse.Namespace) -> tuple[str, int]:
     """List the devices that autofit can compile for, with their usable memory."""
-    rows: list[tuple[str, ...]] = [
+    rows = [
         (
             row.name,
             row.description,

@@ -5,10 +5,13 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from autofit.graph._fusion import fuse
+from autofit.graph._fusion import Fusion, fuse
 from autofit.graph._ir import Graph, Node, remembered
 from autofit.graph._tracing import inner_graphs
 from autofit.graph.kinds import ELEMENTWISE, FUSIBLE, PRODUCTS, REDUCTIONS
+
+# How much faster elementwise arithmetic is than memory, and memory than the links between devices.
+_ARITHMETIC_OVER_MEMORY, _MEMORY_OVER_LINKS = 32, 8
 
 
 class Rates(NamedTuple):
@@ -60,27 +63,37 @@ def node_seconds(graph: Graph, rates: Rates = REFERENCE_RATES) -> list[float]:
         if node.body is not None:
             times.append(node.params.get("length", 1) * (seconds(node.body, rates) + rates.launch))
             continue
-        if node.op in PRODUCTS:
-            narrow = node.inputs[0].dtype in (jnp.bfloat16, jnp.float16)
-            time = node_flops(node) / (rates.bf16_flops if narrow else rates.flops)
-        else:
-            time = sum(seconds(inner, rates) for inner in inner_graphs(node))
-            # Elementwise arithmetic runs at a few operations for each byte that memory could deliver.
-            time += sum(v.bytes for v in node.outputs) / (32 * rates.bandwidth) * (node.op in ELEMENTWISE)
-        if written := sum(v.bytes for v in node.outputs if v in fusion.buffers):
-            if node.op in ("dynamic_update_slice", "put_step"):
-                moved: float = 2 * node.inputs[1].bytes
-            else:  # A slice reads no more of a buffer than it gives.
-                most = max(
-                    v.elements / v.shards
-                    for v in (node.outputs if node.op in FUSIBLE else (*node.inputs, *node.outputs))
-                )
-                moved = written + sum(
-                    r.bytes * min(1, most * r.shards / (r.elements or 1)) for r in fusion.reads(node.inputs)
-                )
-            time = max(time, moved / rates.bandwidth) + rates.launch
+        time = _arithmetic_seconds(node, rates)
+        if not fusion.buffers.isdisjoint(node.outputs):
+            time = max(time, _bytes_moved(node, fusion) / rates.bandwidth) + rates.launch
         times.append(time)
     return times
+
+
+def _arithmetic_seconds(node: Node, rates: Rates) -> float:
+    if node.op in ELEMENTWISE:
+        return node.outputs[0].bytes / (_ARITHMETIC_OVER_MEMORY * rates.bandwidth)
+    if node.op not in PRODUCTS:
+        return sum(seconds(inner, rates) for inner in inner_graphs(node))
+    narrow = node.inputs[0].dtype in (jnp.bfloat16, jnp.float16)
+    time = node_flops(node) / (rates.bf16_flops if narrow else rates.flops)
+    batched = node.op == "dot_general" and node.params["dimension_numbers"][1][0]
+    if all(v.shards > 1 for v in node.inputs) and not batched:
+        # Sharded weights are gathered, and their gradients scattered, once for each slice.
+        time += (
+            min(v.total_bytes for v in (*node.inputs, *node.outputs)) * _MEMORY_OVER_LINKS / rates.bandwidth
+        )
+    return time
+
+
+def _bytes_moved(node: Node, fusion: Fusion) -> float:
+    if node.op in ("dynamic_update_slice", "put_step"):
+        return 2 * node.inputs[1].bytes
+    # A slice reads no more of a buffer than it gives.
+    values = node.outputs if node.op in FUSIBLE else (*node.inputs, *node.outputs)
+    most = max(v.elements / v.shards for v in values)
+    read = sum(r.bytes * min(1, most * r.shards / (r.elements or 1)) for r in fusion.reads(node.inputs))
+    return read + sum(v.bytes for v in node.outputs if v in fusion.buffers)
 
 
 def seconds(graph: Graph, rates: Rates = REFERENCE_RATES) -> float:

@@ -23,7 +23,7 @@ _JUMPS = 5
 
 
 class BatchSearch:
-    """`subject_at` gives the step at a batch size, and remembers it. The size is always a multiple of `multiple`."""
+    """`subject_at` gives the step at a batch size, and remembers it. Sizes are multiples of `multiple`."""
 
     def __init__(
         self, subject_at: Callable[[int], Subject], start: int, multiple: int, prober: Prober
@@ -83,7 +83,8 @@ class BatchSearch:
             plan = self.plan_at(base, slowdown, near)
         budget = self.prober.budget
         best: Probe | None = None
-        low, high, seen = 0, math.inf, []
+        low, high = 0, math.inf
+        seen: list[tuple[int, float]] = []
         size, slope = self._line(plan, near)
         batch = self._rounded(near + (_AIM * budget - size) / slope)
         while True:
@@ -127,9 +128,9 @@ class BatchSearch:
         needed = subject.estimate(found.plan).seconds / subject.estimate(Plan()).seconds
         least = min(probe.peak_bytes for probe in self.prober.probes if probe.plan == plan or probe is found)
         return DoesNotFitError(
-            f"Not even batch size {subject.batch_size} fits within {slowdown or 1:g} times the untouched step's time. "
-            f"It fits at an estimated {needed:.2f} times: raise --max-slowdown, or pass --batch-size "
-            f"{subject.batch_size}.",
+            f"Not even batch size {subject.batch_size} fits within {slowdown or 1:g} times the untouched "
+            f"step's time. It fits at an estimated {needed:.2f} times: raise --max-slowdown, or pass "
+            f"--batch-size {subject.batch_size}.",
             least,
             self.prober.budget,
         )

@@ -116,6 +116,6 @@ class Prober:
             advice = "Try another target" if subject.target.attached else "Tune on the device itself"
             raise TargetError(
                 f"The {subject.target} compiler failed on the step ({plan.describe()}): {str(error)[:600]}\n"
-                f"{advice}, or check that the step compiles there without autofit. Finished probes are cached."
+                f"{advice}, or check that it compiles without autofit. Finished compiles are cached."
             ) from error
         return Built(lowered, compiled, memory, extra)

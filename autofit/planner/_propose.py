@@ -52,10 +52,12 @@ def _candidates(subject: Subject, goal: Goal, base: Plan, room: Room) -> Iterato
     yield from splits
     fastest = min((subject.estimate(plan).seconds for plan in splits if fits(plan)), default=math.inf)
 
-    # Recomputing may be cheaper than the last halvings, whose slices are small and whose accumulator is not.
+    # Recomputing may be cheaper than the last halvings, whose slices are small. In a loop it can even be
+    # cheaper than stacking.
+    least = 0.7 if any(node.body for node in subject.graph(Plan()).nodes) else 1.01
     coarser = sorted((plan for plan in splits if not fits(plan)), key=lambda plan: -plan.microbatches)
     for plan in (*coarser[:3], base):
-        if 1.01 * subject.estimate(plan).seconds < fastest:
+        if least * subject.estimate(plan).seconds < fastest:
             yield (plan := with_remat(subject, plan, room))
             fastest = min(fastest, subject.estimate(plan).seconds if fits(plan) else math.inf)
 

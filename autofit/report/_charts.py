@@ -42,4 +42,5 @@ def memory(before: Sequence[int], after: Sequence[int], budget: int) -> str:
         parts.append(f'<text x="{x + 18}" y="17">{name}: {format_bytes(size)}</text>')
     parts.append(f'<text x="{_LEFT}" y="{_HEIGHT - 10}">start of the step</text>')
     parts.append(f'<text x="{_WIDTH}" y="{_HEIGHT - 10}" text-anchor="end">end</text>')
-    return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="Memory over one step">{"".join(parts)}</svg>'
+    start = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="Memory over one step">'
+    return "".join([start, *parts, "</svg>"])

@@ -73,5 +73,6 @@ def page(report: "Report", found: Explanation) -> str:
     return (
         f'<!doctype html>\n<!-- {MARK} -->\n<html lang="en">\n<meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width"><meta name="color-scheme" content="light dark">\n'
-        f'<title>autofit: {escape(report.name)}</title>\n<body style="margin: 16px">\n{fragment(report, found)}\n</body>\n</html>\n'
+        f"<title>autofit: {escape(report.name)}</title>\n"
+        f'<body style="margin: 16px">\n{fragment(report, found)}\n</body>\n</html>\n'
     )

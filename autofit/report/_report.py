@@ -54,8 +54,9 @@ class Report:
         """The choice in one line."""
         batch = f" at batch size {self.batch_size}" if self.batch_size else ""
         return (
-            f"{self.name}{batch} on {self.target}: {self.plan.describe()}, {format_bytes(self.peak_bytes)} of "
-            f"{format_bytes(self.budget_bytes)} ({self.basis}), {self.slowdown:.2f}x the untouched time (estimated)"
+            f"{self.name}{batch} on {self.target}: {self.plan.describe()}, "
+            f"{format_bytes(self.peak_bytes)} of {format_bytes(self.budget_bytes)} ({self.basis}), "
+            f"{self.slowdown:.2f}x the untouched time (estimated)"
         )
 
     def explain(self) -> str:

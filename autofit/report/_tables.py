@@ -9,7 +9,7 @@ from autofit._units import format_bytes
 if TYPE_CHECKING:
     from autofit.report._report import Report
 
-SCOPE = "These figures cover this step only. Use reserve= or --reserve to leave room for evaluation and prefetching."
+SCOPE = "Figures cover this step only. Leave room for evaluation and prefetching with reserve= or --reserve."
 
 
 class Table(NamedTuple):

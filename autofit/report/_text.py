@@ -1,6 +1,7 @@
 """A report as plain text."""
 
 import io
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import rich.console
@@ -19,7 +20,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
 
 
-def table(title: str, headings: list[str] | tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
+def table(title: str, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return _render(_tables.Table(title, headings, rows))
 
 

@@ -35,7 +35,7 @@ def tuned_config(
     lines = "".join(f"    {name}={_literal(name, value)},\n" for name, value in options.items())
     return f'''"""{MARK}. Import `train_step` from here, and train with `batch_size`.
 
-The plan compiled to {format_bytes(report.peak_bytes)} of a budget of {format_bytes(report.budget_bytes)} per device.
+It compiled to {format_bytes(report.peak_bytes)} per device, of {format_bytes(report.budget_bytes)}.
 """
 
 import autofit

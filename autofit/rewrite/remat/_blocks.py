@@ -94,7 +94,8 @@ class ForwardPass:
         held, width = np.cumsum(held), np.cumsum(change)
 
         cuts = [self._start(held), self.turn]
-        heap, widths = [(-held[-1], cuts[0], self.turn)], []
+        heap = [(-held[-1], cuts[0], self.turn)]
+        widths: list[float] = []
         while heap and len(cuts) <= _MOST_BLOCKS:
             _, start, stop = heapq.heappop(heap)
             places = np.arange(start + 1, stop)

@@ -11,7 +11,7 @@ from autofit.graph import REFERENCE_RATES, Graph, Node, Var, body_profile, flops
 from autofit.rewrite.remat._blocks import ForwardPass, turns
 from autofit.rewrite.remat._chain import Rerun, Schedules
 from autofit.rewrite.remat._cut import PRICES, min_cut
-from autofit.rewrite.remat._loops import recompute_bodies, stacked_bytes
+from autofit.rewrite.remat._loops import Chooser, recompute_bodies, stacked_bytes
 from autofit.rewrite.remat._nesting import chunkings, nest
 from autofit.rewrite.remat._rerun import with_reruns
 from autofit.rewrite.remat._wide import IS_PIECES, in_pieces
@@ -68,9 +68,7 @@ def _other_variants(graph: Graph) -> list[_Scored]:
             break
         variants.append(_score(pieces := narrower))
     if stacked_bytes(start.graph) * 20 > start.peak:
-        moved = [
-            recompute_bodies(start.graph, lambda p, _, price=price: min_cut(p, price)) for price in PRICES
-        ]  # type: ignore[misc]
+        moved = [recompute_bodies(graph, _cutting_at(price)) for price in PRICES]
         longest = max(node.params.get("length", 1) for node in start.graph.nodes if node.body)
         nested = [nest(graph, levels) for graph in (start.graph, moved[-1]) for levels in chunkings(longest)]
         variants += map(_score, (*moved, *nested))
@@ -79,6 +77,10 @@ def _other_variants(graph: Graph) -> list[_Scored]:
         if variant.peak < 0.98 * worthwhile[-1].peak:
             worthwhile.append(variant)
     return worthwhile[1:]
+
+
+def _cutting_at(price: float) -> Chooser:
+    return lambda problem, _: min_cut(problem, price)
 
 
 def _in_bodies(graph: Graph, limit: float) -> Graph:
