@@ -9,12 +9,14 @@ from autofit._errors import CannotSplitError
 from autofit.graph import (
     Evaluator,
     Graph,
+    Phase,
     Var,
     concrete_meshes,
     flops,
     from_jaxpr,
     holds_gradient,
     node_flops,
+    phase,
     read,
     spread_shardings,
 )
@@ -71,10 +73,10 @@ class Splitter:
 
 def _choosers(graph: Graph, seeds: dict[Var, int]) -> list[Chooser]:
     """The batch is split where the gradient is taken: inside `pmap`, say, or a loop of several updates."""
-    holders = [node for node in graph.nodes if node.body and holds_gradient(node.body)]
-    holders = holders or [
-        n for n in graph.nodes if n.op == "shard_map" and node_flops(n) > 0.9 * flops(graph)
-    ]
+    # A call that is itself differentiated holds only one side of the gradient, whatever it recomputes.
+    calls = [node for node in graph.nodes if node.body and phase(node) is Phase.OUTSIDE]
+    holders = [node for node in calls if node.body and holds_gradient(node.body)]
+    holders = holders or [n for n in calls if n.op == "shard_map" and node_flops(n) > 0.9 * flops(graph)]
     if sum(map(node_flops, holders)) <= flops(graph) / 2:
         return [Chooser(graph, [(v, Axis(dim)) for v, dim in seeds.items()])]
     choosers = []
