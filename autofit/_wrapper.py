@@ -175,7 +175,7 @@ def _without_arrays(signature: _Signature) -> _Signature:
 
 def _accepts(program: Program, call: Call) -> bool:
     captured = program.subject.captured
-    compiled = program.executable.input_shardings[0] if program.executable else captured.shardings
+    compiled = compat.input_shardings(program.executable) if program.executable else captured.shardings
     here = compat.single_device_sharding(captured.devices[0])
     for spec, expected, asked, given in zip(
         captured.specs, compiled, captured.in_formats, map(abstract, call.arrays)

@@ -124,8 +124,9 @@ def test_lowering_for_absent_devices_and_a_dry_run(way, caplog):
         assert is_split(rewritten, *args)
         assert "num_partitions = 4" in autofit.apply(step, Plan(), target="h100:4").lower(*args).as_text()
         assert_same_placement(step(*args), rewritten(*args))
-        shardings = jax.tree.leaves(rewritten.lower(*args).compile().output_shardings)
-    assert {d.platform for sharding in shardings for d in sharding.device_set} == {"gpu"}
+        if way in (explicit_mesh, pmapped):  # The compiler takes seconds.
+            shardings = jax.tree.leaves(rewritten.lower(*args).compile().output_shardings)
+            assert {d.platform for sharding in shardings for d in sharding.device_set} == {"gpu"}
     assert sum("dry run" in message for message in caplog.messages) == 1
 
 

@@ -65,6 +65,9 @@ def nnx_step(model, optimizer, x, sow=False):
     return value
 
 
+JITTED = nnx.jit(nnx_step)
+
+
 def state(*nodes):
     return jax.tree.leaves(nnx.state(nodes))
 
@@ -135,7 +138,7 @@ def fit(step):
 )
 def test_bound_nnx_objects(bind):
     want, got, x = objects(), objects(), batch(4, 4)
-    step, bound = functools.partial(nnx.jit(nnx_step), *want), bind(*got)
+    step, bound = functools.partial(JITTED, *want), bind(*got)
     assert_same([step(x), step(x)], [bound(x), bound(x)])
     assert_same(state(*want), state(*got))
 

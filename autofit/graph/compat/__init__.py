@@ -34,7 +34,12 @@ from autofit.graph.compat._jaxprs import (
     transforms,
 )
 from autofit.graph.compat._release import NEWEST_TESTED_JAX, remat_options, untested_note
-from autofit.graph.compat._stages import constant_argument_bytes, ignoring_unusable_donations, with_signature
+from autofit.graph.compat._stages import (
+    constant_argument_bytes,
+    ignoring_unusable_donations,
+    input_shardings,
+    with_signature,
+)
 from autofit.graph.compat._variance import call_unchecked, not_checking_variance, unchecked, unchecked_type
 from autofit.graph.compat._wrappers import (
     compiler_options,
@@ -69,6 +74,7 @@ __all__ = [
     "has_side_effects",
     "holds_nnx",
     "ignoring_unusable_donations",
+    "input_shardings",
     "is_closed_jaxpr",
     "is_committed",
     "is_concrete",

@@ -14,6 +14,13 @@ def constant_argument_bytes(lowered: jax.stages.Lowered) -> int:
     return sum(getattr(value, "nbytes", 0) for value in lowered._lowering.const_args)
 
 
+def input_shardings(compiled: Any) -> list[Any]:
+    """Each input's sharding, or None if it is not read. The public property fails on a closed-over ref."""
+    executable, first = compiled._executable, len(compiled._params.const_args)
+    kept = dict(zip(sorted(executable._kept_var_idx), executable._in_shardings))
+    return [kept.get(first + i) for i in range(compiled.in_tree.num_leaves)]
+
+
 @contextlib.contextmanager
 def ignoring_unusable_donations() -> Iterator[None]:
     with warnings.catch_warnings():
