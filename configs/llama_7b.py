@@ -113,4 +113,5 @@ def train_step(
 
 def example_args(batch_size: int) -> tuple[Params, optax.OptState, jax.Array]:
     params, opt_state = jax.jit(init_state, out_shardings=state_shardings)()
-    return params, opt_state, jax.device_put(jnp.zeros((batch_size, LENGTH + 1), jnp.int32), rows)
+    tokens = jax.random.randint(jax.random.key(1), (batch_size, LENGTH + 1), 0, VOCAB)
+    return params, opt_state, jax.device_put(tokens, rows)

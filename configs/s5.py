@@ -90,6 +90,6 @@ def train_step(
 
 def example_args(batch_size: int) -> tuple[TrainState, jax.Array, jax.Array, jax.Array]:
     key = jax.random.key(0)
-    pixels = jnp.zeros((batch_size, LENGTH, 1))
+    pixels = jax.random.uniform(jax.random.key(1), (batch_size, LENGTH, 1))
     state = TrainState.create(apply_fn=model.apply, tx=optimizer, **model.init(key, pixels[:1]))
     return state, pixels, jnp.zeros(batch_size, jnp.int32), key

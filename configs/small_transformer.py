@@ -47,7 +47,7 @@ def train_step(state: TrainState, tokens: jax.Array) -> tuple[TrainState, jax.Ar
 
 
 def example_args(batch_size: int) -> tuple[TrainState, jax.Array]:
-    tokens = jnp.zeros((batch_size, LENGTH + 1), jnp.int32)
+    tokens = jax.random.randint(jax.random.key(1), (batch_size, LENGTH + 1), 0, VOCAB)
     params = jax.jit(model.init)(jax.random.key(0), tokens[:1, :-1])
     state = TrainState.create(apply_fn=model.apply, params=params, tx=optimizer)
     return state.replace(step=jnp.zeros((), jnp.int32)), tokens

@@ -88,4 +88,4 @@ def example_args(batch_size: int) -> tuple[TrainState, jax.Array, jax.Array]:
     }
     state = TrainState.create(apply_fn=segment, params=params, tx=optimizer)
     shape = (batch_size, *VOLUME, 1)
-    return state, jnp.zeros(shape), jnp.zeros(shape)
+    return state, *jax.random.uniform(jax.random.key(1), (2, *shape))

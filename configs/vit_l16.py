@@ -49,7 +49,7 @@ def train_step(state: TrainState, images: jax.Array, labels: jax.Array) -> tuple
 
 
 def example_args(batch_size: int) -> tuple[TrainState, jax.Array, jax.Array]:
-    images = jnp.zeros((batch_size, RESOLUTION, RESOLUTION, 3))
+    images = jax.random.uniform(jax.random.key(1), (batch_size, RESOLUTION, RESOLUTION, 3))
     params = model.init(jax.random.key(0), images[:1])
     state = TrainState.create(apply_fn=model.apply, params=params, tx=optimizer)
     return state, images, jnp.zeros(batch_size, jnp.int32)

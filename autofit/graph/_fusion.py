@@ -47,6 +47,13 @@ def fuse(graph: Graph, platform: str = "gpu") -> Fusion:
         reads = fusion.reads(node.inputs)
         for v in node.outputs:
             stored = node.op not in FUSIBLE or v in demanded or len(reads) > _MAX_ROOTS
+            # A cast down that is a buffer's only reader takes its place.
+            stored |= (
+                node.op == "convert_element_type"
+                and (source := node.inputs[0]) in fusion.buffers
+                and readers[source] == 1
+                and v.bytes < source.bytes
+            )
             if not stored and (count := readers.get(v, 0)) > 1:
                 # Repeating the work in each reader must not move more bytes than storing it would.
                 stored = (count - 1) * sum(r.bytes for r in reads) > (count + 1) * v.bytes

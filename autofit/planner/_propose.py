@@ -63,7 +63,7 @@ def _candidates(subject: Subject, goal: Goal, base: Plan, room: Room) -> Iterato
 
 
 def _slice_counts(rows: int) -> list[int]:
-    """The divisors of `rows`, and other counts where those lie far apart. A remainder is slower to compile."""
+    """The divisors of `rows`, and other counts where those lie far apart. A remainder compiles slowly."""
     small = [n for n in range(1, math.isqrt(rows) + 1) if rows % n == 0]
     counts = [1]
     for divisor in sorted({*small, *(rows // n for n in small)})[1:]:

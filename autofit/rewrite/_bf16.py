@@ -165,9 +165,13 @@ class _Narrower:
     def single_source(self, v: Var, node: Node) -> Var | None:
         """The one stored product that `v` is a cheap function of, as a softmax's exponentials are.
 
-        XLA makes such a value again from the product when it is needed, so rounding it would save nothing.
+        XLA makes such a value again from the product when it is needed, so rounding it would save nothing,
+        unless a backward product has it stored in any case.
         """
-        large = [u for u in node.inputs if u.elements == v.elements and u in self.roles.activations]
+        roles = self.roles
+        if any(n in roles.products and roles.sides[n] is Phase.BACKWARD for n in self.consumers[v]):
+            return None
+        large = [u for u in node.inputs if u.elements == v.elements and u in roles.activations]
         found = {u if u in self.narrow_only else self.sources.get(u) for u in large}
         cheap = node.op in kinds.ELEMENTWISE or node.op in kinds.VIEWS
         return found.pop() if cheap and len(found) == 1 else None

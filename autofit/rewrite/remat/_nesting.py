@@ -121,10 +121,10 @@ def _nest_pair(
 ) -> tuple[list[Node], list[Node]]:
     there, back = _IndexedLoop(first, residuals), _IndexedLoop(second, residuals)
     numbers, length = np.arange(first.params["length"]), steps * chunks
-    early, late = (
+    chunked, rest = (
         (numbers[-length:], numbers[:-length]) if first.params["reverse"] else np.split(numbers, [length])
     )
-    early, late = _numbers(early.reshape(chunks, steps)), _numbers(late)
+    early, late = _numbers(chunked.reshape(chunks, steps)), _numbers(rest)
     carried, returned = len(there.start), len(back.start)
     is_state = [i < first.params["num_carry"] for i in range(carried)]
 

@@ -91,7 +91,8 @@ def _is_literal(v: Var) -> bool:
 
 def _in_order(graph: Graph) -> Graph:
     """A loop gives all its results at its end, so whatever read one of them earlier must wait for it."""
-    known, waiting, nodes = set(graph.inputs), [], []
+    known, nodes = set(graph.inputs), []
+    waiting: list[Node] = []
     for arriving in graph.nodes:
         pending, waiting = [*waiting, arriving], []
         while ready := next(
