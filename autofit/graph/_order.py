@@ -24,6 +24,8 @@ def reorder(graph: Graph) -> Graph:
                 stack.append(waiting[0])
                 continue
             ready = stack.pop()
+            # A floating operand may have been put down further on, for another reader.
+            at = max([at, *(position.get(v, 0) for v in ready.inputs)])
             slots[at].append(ready)
             for v in ready.outputs:
                 floating.pop(v, None)

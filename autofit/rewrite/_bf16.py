@@ -23,6 +23,7 @@ def to_bf16(graph: Graph) -> Graph:
         return graph
     roles.find_feeders(graph)
     roles.find_activations(graph)
+    roles.find_protected(graph)
     return prune(_Narrower(roles, graph, {}).result((), graph.nodes[-1]))
 
 
@@ -53,7 +54,7 @@ class _Roles:
       update: The nodes that turn gradients into new weights and state.
       feeders: The values that reach a narrowed product. A weight's gradient does not.
       activations: The values that come from one, other than through a reduction.
-      protected: The operands of the products that are left alone.
+      protected: What goes into a product that is left alone, or into a backward pass's test of equality.
     """
 
     sides: dict[Node, Phase] = dataclasses.field(default_factory=dict)
@@ -115,6 +116,18 @@ class _Roles:
                 self.activations.update(node.outputs if node in self.products else ())
             elif not node.op.startswith("reduce_") or node.op.startswith("reduce_window"):
                 self.activations.update(() if self.activations.isdisjoint(node.inputs) else node.outputs)
+
+    def find_protected(self, graph: Graph) -> None:
+        """A custom rule may find a maximum's place by equality, which fails if only one side is rounded."""
+        for node in reversed(graph.nodes):
+            if node.body is not None:
+                _carry_over(self.protected, node.outputs, node.body.outputs)
+                self.find_protected(node.body)
+                _carry_over(self.protected, node.body.inputs, node.inputs)
+            elif node.op in (BARRIER, "broadcast_in_dim") or node.op in kinds.VIEWS:
+                _carry_over(self.protected, node.outputs, node.inputs)
+            elif node.op in ("eq", "ne") and self.sides.get(node) is Phase.BACKWARD:
+                self.protected.update(node.inputs)
 
     def may_round(self, v: Var) -> bool:
         return v.dtype == _WIDE and v in self.activations and v in self.feeders and v not in self.protected

@@ -12,7 +12,7 @@ from autofit.rewrite.remat._blocks import ForwardPass, turns
 from autofit.rewrite.remat._chain import Rerun, Schedules
 from autofit.rewrite.remat._cut import PRICES, min_cut
 from autofit.rewrite.remat._loops import Chooser, recompute_bodies, stacked_bytes
-from autofit.rewrite.remat._nesting import chunkings, nest
+from autofit.rewrite.remat._nesting import IS_CHUNKS, chunkings, nest
 from autofit.rewrite.remat._rerun import with_reruns
 from autofit.rewrite.remat._wide import IS_PIECES, in_pieces
 
@@ -96,7 +96,8 @@ def _in_bodies(graph: Graph, limit: float) -> Graph:
             and memory.inner[i] * 10 >= memory.live[i]
         ):
             overhead = body_profile(node).peak - profile(node.body).peak
-            body = within(node.body, limit - (memory.live[i] - memory.inner[i]) - overhead)
+            treat = _in_bodies if IS_CHUNKS in node.params else within
+            body = treat(node.body, limit - (memory.live[i] - memory.inner[i]) - overhead)
             nodes[i] = node if body is node.body else node.replace(body=body)
     return graph if nodes == list(graph.nodes) else graph.replace(nodes=nodes)
 

@@ -11,6 +11,8 @@ from autofit.rewrite.remat._loops import rewrite_pairs
 
 # Given a loop's length: the steps in a chunk, and the number of chunks that are run again.
 Chunking = Callable[[int], tuple[int, int]]
+# The parameter that marks a backward loop over chunks. Its body is as nested as it was asked to be.
+IS_CHUNKS = "chunks"
 
 
 def chunkings(longest: int) -> Iterator[list[Chunking]]:
@@ -158,4 +160,5 @@ def _nest_pair(
     head_back = _scan(
         _rolled(second), body, inputs, back.end, len(consts) + len(back_consts), returned, chunks
     )
+    head_back = head_back.replace(params={**head_back.params, IS_CHUNKS: True})
     return [*there.blanks, head, tail], [*back.blanks, tail_back, head_back]
