@@ -4,6 +4,7 @@ The *turn* is where a forward pass ends and the values that it made begin to be 
 graph is cut where few bytes cross. Nothing here affects results: any turn and any cuts are correct.
 """
 
+import bisect
 import dataclasses
 import functools
 import heapq
@@ -151,7 +152,7 @@ class ForwardPass:
         starts, count = [block.start for block in self.blocks], len(self.blocks)
 
         def owner(position: int) -> int:
-            return int(np.searchsorted(starts, position, side="right")) - 1
+            return bisect.bisect_right(starts, position) - 1
 
         crossing = np.zeros((count, count + 1), np.int64)
         handed_on = set()

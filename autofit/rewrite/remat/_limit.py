@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autofit.graph import REFERENCE_RATES, Graph, Node, Var, body_profile, flops, profile, remembered, seconds
+from autofit.graph import REFERENCE_RATES, Graph, Node, body_profile, flops, profile, remembered, seconds
 from autofit.rewrite.remat._blocks import ForwardPass, turns
 from autofit.rewrite.remat._chain import Rerun, Schedules
 from autofit.rewrite.remat._cut import PRICES, min_cut
@@ -104,15 +104,16 @@ def _in_bodies(graph: Graph, limit: float) -> Graph:
 
 def _in_blocks(graph: Graph, limit: float) -> Graph:
     """Treats one forward pass after another, for as long as that lowers what is over the limit."""
-    done: set[Var] = set()
     memory = profile(graph)
+    # Only the step's own turns: each rerun adds another, which is as lean as it was asked to be.
+    pending = {v for i in turns(graph, memory)[:-1] for v in graph.nodes[i].outputs}
     for _ in range(_MOST_PASSES):
         if memory.peak <= limit:
             break
         *hinted, peak = turns(graph, memory)
-        fresh = [i for i in hinted if graph.nodes[i].outputs and graph.nodes[i].outputs[0] not in done]
+        fresh = [i for i in hinted if not pending.isdisjoint(graph.nodes[i].outputs)]
         fresh = [i for i in fresh if memory.live[i] * 4 >= memory.peak][:1]
-        done.update(graph.nodes[i].outputs[0] for i in fresh)
+        pending.difference_update(*(graph.nodes[i].outputs for i in fresh))
         forward = _forward_pass(graph, fresh[0] if fresh else peak)
         result = _schedule(forward, limit) if len(forward.blocks) > 1 else graph
         after = profile(result)
