@@ -47,7 +47,7 @@ def parse_flags() -> argparse.Namespace:
         choices=LARGE,
         help="to compile for tpu-v5e (default: scanned, if among --models)",
     )
-    add("--rounds", type=int, default=5, help="timed rounds, of which the best counts")
+    add("--rounds", type=int, default=20, help="timed rounds, of which the best counts")
     add("--hand-only", action="store_true", help="measure only the hand recipes, which fills their cache")
     add(
         "--cache",

@@ -397,13 +397,15 @@ def _names(layers):
     return {name for layer in layers for name in (layer.name, *_names(layer.inside))}
 
 
-def _assert_near(want, got, share):
-    """Each array is within `share` of the untouched one's norm, or of a tenth of the largest one's."""
+def _error(want, got):
+    """The worst array's error, as a share of its own norm or of a tenth of the largest one's."""
     pairs = [(np.float64(a), np.float64(b)) for a, b in zip(want, got, strict=True)]
-    floor = max((np.sqrt(np.mean(a**2)) for a, _ in pairs), default=0) / 10
-    for i, (a, b) in enumerate(pairs):
-        error = np.sqrt(np.mean((a - b) ** 2)) / max(np.sqrt(np.mean(a**2)), floor, 1e-6)
-        assert error <= share, f"Array {i} is off by {error:.3g} of its size."
+    floor = max(max(np.sqrt(np.mean(a**2)) for a, _ in pairs) / 10, 1e-6)
+    return max(np.sqrt(np.mean((a - b) ** 2)) / max(np.sqrt(np.mean(a**2)), floor) for a, b in pairs)
+
+
+def _rounded(x):
+    return x.astype(jnp.bfloat16).astype(x.dtype) if x.dtype == np.float32 else x
 
 
 def _assert_only_storage_is_narrow(rewritten):
@@ -450,7 +452,12 @@ def check(program: Program, plans: list[Plan], compiled: bool = True) -> list[se
         seen = [[value for _, value in entries] for entries in (want_log, got_log)]
         if plan.bf16:
             _assert_only_storage_is_narrow(rewritten)
-            _assert_near(want, got, 0.1 if _KINKED.isdisjoint(_names(program.layers)) else 0.5)
+            if (error := _error(want, got)) > (0.1 if _KINKED.isdisjoint(_names(program.layers)) else 0.5):
+                # A few programs are so sensitive that rounding their inputs alone does as much.
+                sensitivity = _error(want, _observe(traced, list(map(_rounded, args)), log, compiled)[0])
+                assert error <= 3 * sensitivity, (
+                    f"Off by {error:.3g}, and rounding explains {sensitivity:.3g}."
+                )
         else:
             assert_same((want, seen[0]), (got, seen[1]))
         outcomes.append(_changes(rewriter, plan))

@@ -15,13 +15,17 @@ _ARITHMETIC_OVER_MEMORY, _MEMORY_OVER_LINKS = 32, 8
 
 
 class Rates(NamedTuple):
-    """FLOP/s of products in float32 and in bf16, bytes/s, and seconds to start one kernel."""
+    """FLOP/s of products in float32 and in bf16, bytes/s, and seconds to start one kernel.
+
+    A kernel runs at half speed for its first `ramp` seconds of work, which are too little to share out.
+    """
 
     flops: float
     bf16_flops: float
     bandwidth: float
     launch: float = 4e-6
     platform: str = "gpu"
+    ramp: float = 0.0
 
 
 # Rewrites may not depend on the target, so they rank their choices on this middling accelerator.
@@ -65,7 +69,8 @@ def node_seconds(graph: Graph, rates: Rates = REFERENCE_RATES) -> list[float]:
             continue
         time = _arithmetic_seconds(node, rates)
         if not fusion.buffers.isdisjoint(node.outputs):
-            time = max(time, _bytes_moved(node, fusion) / rates.bandwidth) + rates.launch
+            time = max(time, _bytes_moved(node, fusion) / rates.bandwidth)
+            time += rates.launch + min(time, rates.ramp)
         times.append(time)
     return times
 

@@ -58,8 +58,10 @@ def _candidates(subject: Subject, goal: Goal, base: Plan, room: Room) -> Iterato
     coarser = sorted((plan for plan in splits if not fits(plan)), key=lambda plan: -plan.microbatches)
     for plan in (*coarser[:3], base):
         if least * subject.estimate(plan).seconds < fastest:
-            yield (plan := with_remat(subject, plan, room))
-            fastest = min(fastest, subject.estimate(plan).seconds if fits(plan) else math.inf)
+            # The solver may not depend on the target, where whole blocks are sometimes the better choice.
+            found = with_remat(subject, plan, room), dataclasses.replace(plan, remat="blocks")
+            yield from found
+            fastest = min([fastest, *(subject.estimate(p).seconds for p in found if fits(p))])
 
 
 def _slice_counts(rows: int) -> list[int]:

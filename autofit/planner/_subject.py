@@ -13,7 +13,9 @@ from autofit.graph import Graph, Rates, Var, compat, profile, seconds, stored_by
 from autofit.rewrite import Rewriter, channels_last
 from autofit.targets import Target
 
-_LAUNCH_SECONDS = {"gpu": 4e-6, "tpu": 2e-6, "cpu": 1e-5}
+_LAUNCH_SECONDS = {"gpu": 4e-6, "tpu": 2e-6, "cpu": 4e-6}
+# Fitted to the times of sliced steps on two cores. No accelerator's has been measured.
+_CPU_RAMP_SECONDS = 1e-4
 
 
 class Estimate(NamedTuple):
@@ -35,6 +37,7 @@ class Subject:
             target.bandwidth,
             _LAUNCH_SECONDS[target.platform],
             target.platform,
+            _CPU_RAMP_SECONDS if target.platform == "cpu" else 0.0,
         )
         self.graph = Rewriter(captured.graph, captured.names, captured.shardings)
         self._estimates: dict[Plan, Estimate] = {}

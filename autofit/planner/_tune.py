@@ -15,7 +15,7 @@ _DOUBT, _DOUBT_WHEN_CORRECTED = 2.5, 1.3
 # The share of the room to aim for, before and after a compile has corrected the estimates.
 _BLIND_AIM, _AIM = 0.95, 0.985
 _COMPILES_TO_IMPROVE, _MOST_COMPILES = 3, 10
-_WORTHWHILE_GAIN = 1.03
+_WORTHWHILE_GAIN = 1.015
 
 
 def room_within(subject: Subject, prober: Prober, aim: float = 1.0) -> Room:
@@ -63,7 +63,8 @@ def _search(subject: Subject, goal: Goal, prober: Prober) -> Probe:
 
     best, caution = None, 1.0
     while len(tried) < (_COMPILES_TO_IMPROVE if best else _MOST_COMPILES):
-        room = room_within(subject, prober, caution * (_AIM if tried else _BLIND_AIM))
+        # With a fit in hand, a miss costs only this compile.
+        room = room_within(subject, prober, 1.0 if best else caution * (_AIM if tried else _BLIND_AIM))
         plans = [plan for plan in ranked(subject, goal, room) if plan not in tried or tried[plan].fits]
         plans += [dataclasses.replace(base, remat="blocks")]
         plan = plans[0]

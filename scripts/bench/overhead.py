@@ -26,6 +26,6 @@ def run(settings: Settings) -> Iterator[Row]:
     steps = {"jit": jitted, "fitted": autofit.fit_memory(budget="1GiB")(jitted)}
     state = {f"leaf_{i}": jnp.zeros(4) for i in range(LEAVES)}
     with cold_plan_cache():
-        seconds = best_seconds(steps, state, jnp.ones(4), rounds=4 * settings.rounds, calls=20)
+        seconds = best_seconds(steps, state, jnp.ones(4), rounds=2 * settings.rounds, calls=20)
     figures = {f"{name} ms": 1e3 * value for name, value in seconds.items()}
     yield Row(TABLE, {"leaves": LEAVES}, figures | {"ratio": seconds["fitted"] / seconds["jit"]}, run_here())

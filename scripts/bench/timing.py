@@ -12,6 +12,7 @@ import jax
 Name = TypeVar("Name", bound=Hashable)
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_FAR_BEHIND = 8
 
 
 def pool_host_memory() -> None:
@@ -31,11 +32,14 @@ def best_seconds(
     """Returns each step's least time per call.
 
     Every round runs every step, so that a slow spell of the machine falls on all of them. A first round warms
-    up and is not counted. The steps map `(state, batch)` to `(state, anything)` and may donate the state.
+    up and is not counted, and a step that is far behind the fastest is timed only once. The steps map
+    `(state, batch)` to `(state, anything)` and may donate the state.
     """
     best = dict.fromkeys(steps, math.inf)
     for round_number in range(rounds + 1):
         for name, step in steps.items():
+            if round_number > 1 and best[name] > _FAR_BEHIND * min(best.values()):
+                continue
             start = time.perf_counter()
             for _ in range(calls):
                 state, _ = step(state, batch)
