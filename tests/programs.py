@@ -376,7 +376,7 @@ def _interpret_scan(eqn, operands):
 
 def _stacked(values, aval):
     if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
-        return jnp.stack(values)
+        return jnp.stack(values) if values else jnp.zeros(aval.shape, aval.dtype)
     return np.array(values, aval.dtype).reshape(aval.shape)
 
 
@@ -455,9 +455,7 @@ def check(program: Program, plans: list[Plan], compiled: bool = True) -> list[se
             if (error := _error(want, got)) > (0.1 if _KINKED.isdisjoint(_names(program.layers)) else 0.5):
                 # A few programs are so sensitive that rounding their inputs alone does as much.
                 sensitivity = _error(want, _observe(traced, list(map(_rounded, args)), log, compiled)[0])
-                assert error <= 3 * sensitivity, (
-                    f"Off by {error:.3g}, and rounding explains {sensitivity:.3g}."
-                )
+                assert error <= 3 * sensitivity, f"Off by {error:.3g}; rounding gives {sensitivity:.3g}."
         else:
             assert_same((want, seen[0]), (got, seen[1]))
         outcomes.append(_changes(rewriter, plan))

@@ -131,9 +131,16 @@ def _describe(v: Var, node: Node, makers: dict[Var, Node]) -> str:
     return f"result of {node.op}"
 
 
+def _batched(graph: Graph, batch_size: int | None) -> set[Var]:
+    if batch_size != 1:
+        return batch_values(graph)
+    # An axis of one row cannot be followed, and the next best axis would be taken for the batch.
+    return {v for node in graph.walk() for v in (*node.inputs, *node.outputs) if 1 in v.shape}
+
+
 def breakdown(subject: Subject, plan: Plan) -> Breakdown:
     graph, platform = subject.graph(plan), subject.target.platform
-    memory, batched = profile(graph, platform), batch_values(graph)
+    memory, batched = profile(graph, platform), _batched(graph, subject.batch_size)
     shares = Counter(dict.fromkeys(("activations", "gradients", "scratch"), 0))
     grouped = defaultdict(list)
     for item in _alive(graph, memory, platform, Phase.OUTSIDE, batched):

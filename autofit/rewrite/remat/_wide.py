@@ -156,18 +156,21 @@ class _Loops:
         region = _with_plain_inputs(region)
         key = fingerprint(region)
         if key not in self._known:
-            self._known[key] = min(_splits(region), key=seconds, default=None)
+            # A remainder is a second copy of the loop's body, which compiles slowly and takes more memory.
+            loops = list(_splits(region, evenly=True)) or _splits(region, evenly=False)
+            self._known[key] = min(loops, key=seconds, default=None)
         return self._known[key]
 
 
-def _splits(region: Graph) -> Iterator[Graph]:
+def _splits(region: Graph, evenly: bool) -> Iterator[Graph]:
     """The loop along each axis of the largest input, where it at least halves the memory."""
     position = max(range(len(region.inputs)), key=lambda i: region.inputs[i].elements)
     for dim, size in enumerate(region.inputs[position].shape):
-        if size < _PIECES // 2:
+        count = min(size, _PIECES)
+        if count < _PIECES // 2 or (size % count == 0) != evenly:
             continue
         try:
-            loop = Splitter(region, (), {position: dim}).split(min(size, _PIECES))
+            loop = Splitter(region, (), {position: dim}).split(count)
         except CannotSplitError:
             continue
         if 2 * profile(loop).peak < profile(region).peak:
