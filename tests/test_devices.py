@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from helpers import assert_same
+from helpers import assert_same, compiled_bytes
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -128,6 +128,16 @@ def test_lowering_for_absent_devices_and_a_dry_run(way, caplog):
             shardings = jax.tree.leaves(rewritten.lower(*args).compile().output_shardings)
             assert {d.platform for sharding in shardings for d in sharding.device_set} == {"gpu"}
     assert sum("dry run" in message for message in caplog.messages) == 1
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_wide_values_are_made_in_pieces_on_each_device(way):
+    step, args, mesh = way(batch(32))
+    with within(mesh):
+        lean = autofit.apply(step, Plan(remat="max"))
+        assert is_split(lean, *args)
+        assert compiled_bytes(lean, *args) < compiled_bytes(step, *args) / 2
+        assert_same(step(*args), lean(*args))
 
 
 def test_tuning_for_a_tpu_slice():

@@ -4,12 +4,12 @@ from autofit.graph import axes, compat, kinds
 from autofit.graph._evaluate import Env, Evaluator, read
 from autofit.graph._fingerprint import fingerprint
 from autofit.graph._fusion import fuse
-from autofit.graph._ir import BARRIER, Const, Graph, Node, Var, pick, remembered
+from autofit.graph._ir import BARRIER, Const, Graph, Layout, Node, Var, pick, remembered
 from autofit.graph._memory import Buffer, Profile, body_profile, profile, stored_bytes
 from autofit.graph._meshes import ManualAxes, MeshMap, OtherDevices
 from autofit.graph._order import reorder
 from autofit.graph._prune import prune, restrict
-from autofit.graph._shards import Layout, concrete_meshes, layout_of, named_shardings, spread_shardings
+from autofit.graph._shards import concrete_meshes, layout_of, named_shardings, spread_shardings
 from autofit.graph._source import (
     Phase,
     holds_gradient,

@@ -16,16 +16,21 @@ from typing import Any, TypeVar, cast
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 BARRIER = "optimization_barrier"
+# For one value: mesh axis name -> (dimension, number of devices along the mesh axis).
+Layout = dict[Any, tuple[int, int]]
 
 
 class Var:
-    """A value. `shards` is the number of devices that it is thought to be divided among."""
+    """A value. `shards` is the number of devices that it is thought to be divided among.
 
-    __slots__ = ("aval", "elements", "shape", "shards", "total_bytes")
+    `layout` says how. Its dimensions count from the end, so that it holds when a `scan` stacks the value.
+    """
 
-    def __init__(self, aval: Any, shards: int = 1) -> None:
+    __slots__ = ("aval", "elements", "layout", "shape", "shards", "total_bytes")
+
+    def __init__(self, aval: Any, shards: int = 1, layout: Layout | None = None) -> None:
         self.aval = aval
-        self.shards = shards
+        self.shards, self.layout = shards, layout
         self.shape: tuple[int, ...] = getattr(aval, "shape", ())
         self.elements = math.prod(self.shape)
         self.total_bytes: int = self.elements * getattr(getattr(aval, "dtype", None), "itemsize", 0)
@@ -41,7 +46,7 @@ class Var:
 
     def like(self, **changes: Any) -> Var:
         """A new value of the same type, or with another `dtype`."""
-        return Var(self.aval.update(**changes) if changes else self.aval, self.shards)
+        return Var(self.aval.update(**changes) if changes else self.aval, self.shards, self.layout)
 
     def stacked(self, *lengths: int) -> Var:
         """A new value with leading axes, as a `scan` stacks it."""

@@ -7,12 +7,9 @@ from typing import Any
 from jax.sharding import Mesh, NamedSharding
 
 from autofit.graph import compat
-from autofit.graph._ir import BARRIER, Graph, Node, Var
+from autofit.graph._ir import BARRIER, Graph, Layout, Node, Var
 from autofit.graph._meshes import axis_names
 from autofit.graph.axes import Axis, follow
-
-# For one value: mesh axis name -> (dimension, number of devices along the mesh axis).
-Layout = dict[Any, tuple[int, int]]
 
 
 def layout_of(sharding: Any) -> Layout:
@@ -47,7 +44,10 @@ def concrete_meshes(graph: Graph, shardings: Sequence[Any] = ()) -> list[Mesh]:
 
 
 def spread_shardings(graph: Graph, shardings: Sequence[Any]) -> dict[Var, Layout]:
-    """Sets `shards` on every value from the inputs' `shardings`, and returns the layouts behind them."""
+    """Sets `shards` on every value from the inputs' `shardings`, and returns the layouts behind them.
+
+    A value of another graph may stand for a sharding: the input is then laid out as that is.
+    """
     spread = _Spread()
     for v, sharding in zip(graph.inputs, shardings):
         spread.pin(v, sharding)
@@ -68,6 +68,7 @@ def spread_shardings(graph: Graph, shardings: Sequence[Any]) -> dict[Var, Layout
             spread.sweep(graph)
     for v, layout in spread.layouts.items():
         v.shards = math.prod(size for _, size in layout.values())
+        v.layout = {name: (dim - len(v.shape), size) for name, (dim, size) in layout.items()}
     return spread.layouts
 
 
@@ -77,7 +78,11 @@ class _Spread:
         self.pinned: set[Var] = set()
 
     def pin(self, v: Var, sharding: Any) -> None:
-        self.layouts[v] = layout_of(sharding)
+        if isinstance(sharding, Var):
+            known = sharding.layout or {}
+            self.layouts[v] = {name: (dim + len(v.shape), size) for name, (dim, size) in known.items()}
+        else:
+            self.layouts[v] = layout_of(sharding)
         self.pinned.add(v)
 
     def offer(self, v: Var, name: Any, dim: int, size: int) -> None:

@@ -38,7 +38,7 @@ def in_pieces(graph: Graph) -> Graph:
         if v not in free and v not in outputs
     ]
     widest = max((v.elements for v in made if v.bytes >= _SMALLEST), default=0)
-    if not widest or any(_is_spread(v) for v in (*graph.inputs, *made)):
+    if not widest:
         return graph
     wide = {v for v in made if 2 * v.elements >= widest}
     order = {node: i for i, node in enumerate(graph.nodes)}
@@ -106,11 +106,6 @@ def _in_order(graph: Graph) -> Graph:
     return prune(graph.replace(nodes=nodes))
 
 
-def _is_spread(v: Var) -> bool:
-    """Rows would have to be taken from every device, which only a split of the whole step knows how to do."""
-    return (hasattr(v.aval, "sharding") and v.aval.sharding.mesh.size > 1) or v.shards > 1
-
-
 def _stretches(graph: Graph, wide: set[Var]) -> Iterator[list[Node]]:
     """Runs of nodes that touch wide values, with no other product or loop between them."""
     stretch: list[Node] = []
@@ -143,7 +138,8 @@ def _trimmed(stretch: list[Node], wide: set[Var]) -> Iterator[list[Node]]:
 def _with_plain_inputs(region: Graph) -> Graph:
     """A constant array is an input too, so that a loop can serve layers whose constants differ."""
     names = {v: v.like() for v in region.inputs}
-    return Graph(list(names.values()), [node.rewired(names) for node in region.nodes], region.outputs)
+    inputs, nodes = list(names.values()), [node.cloned(names) for node in region.nodes]
+    return Graph(inputs, nodes, [names[v] for v in region.outputs])
 
 
 class _Loops:
@@ -163,14 +159,16 @@ class _Loops:
 
 
 def _splits(region: Graph, evenly: bool) -> Iterator[Graph]:
-    """The loop along each axis of the largest input, where it at least halves the memory."""
+    """The loop along each unsharded axis of the largest input, where it at least halves the memory."""
     position = max(range(len(region.inputs)), key=lambda i: region.inputs[i].elements)
-    for dim, size in enumerate(region.inputs[position].shape):
+    largest, layouts = region.inputs[position], [v.like() for v in region.inputs]
+    sharded = {dim + len(largest.shape) for dim, _ in (largest.layout or {}).values()}
+    for dim, size in enumerate(largest.shape):
         count = min(size, _PIECES)
-        if count < _PIECES // 2 or (size % count == 0) != evenly:
+        if dim in sharded or count < _PIECES // 2 or (size % count == 0) != evenly:
             continue
         try:
-            loop = Splitter(region, (), {position: dim}).split(count)
+            loop = Splitter(region, layouts, {position: dim}).split(count)
         except CannotSplitError:
             continue
         if 2 * profile(loop).peak < profile(region).peak:
