@@ -191,7 +191,9 @@ class _Search:
 
     def _estimated(self, ways: list[_Way], near: int) -> list[Row]:
         rows = (
-            self.batches.estimated_row(w.label, self.batches.plan_at(w.base, w.slowdown, near), near)
+            self.batches.estimated_row(
+                w.label, self.batches.plan_at(w.base, w.slowdown, near, roughly=True), near
+            )
             for w in ways
         )
         return [row for row in rows if row]

@@ -69,18 +69,17 @@ class BatchSearch:
         speed = self._speed(probe.plan, probe.batch_size, probe.batch_size)
         return Row(label, probe.plan, probe.batch_size, probe.peak_bytes, speed, compiled=True)
 
-    def plan_at(self, base: Plan, slowdown: float | None, batch: int) -> Plan:
+    def plan_at(self, base: Plan, slowdown: float | None, batch: int, roughly: bool = False) -> Plan:
         """`base` with the leanest remat within `slowdown`, or with none."""
-        return base if slowdown is None else leanest(self.subject_at(batch), base, slowdown)
+        return base if slowdown is None else leanest(self.subject_at(batch), base, slowdown, roughly)
 
     def largest(self, base: Plan, slowdown: float | None) -> Probe:
         """The probe of the largest batch that the compiler confirms."""
         near = self.start
-        plan = self.plan_at(base, slowdown, near)
-        guess = self.estimated_row("", plan, near)
+        guess = self.estimated_row("", self.plan_at(base, slowdown, near, roughly=True), near)
         if guess and not 0.5 <= guess.batch_size / near <= 2:
             near = guess.batch_size
-            plan = self.plan_at(base, slowdown, near)
+        plan = self.plan_at(base, slowdown, near)
         budget = self.prober.budget
         best: Probe | None = None
         low, high = 0, math.inf

@@ -147,6 +147,9 @@ def breakdown(subject: Subject, plan: Plan) -> Breakdown:
         shares[item.share] += item.size
         module = re.sub(r"\d+", "*", module_path(item.node))
         grouped[item.description, module, source_line(item.node), _shape(item.value)].append(item)
+    working = subject.estimate(plan).working
+    shares["scratch"] += working - memory.peak
+    timeline = subject.fixed_bytes + subject.overhead * _timeline(graph, memory, subject, _POINTS)
     groups = [
         BufferGroup(*key, len(items), sum(item.size for item in items), items[0].value in batched)
         for key, items in grouped.items()
@@ -161,10 +164,10 @@ def breakdown(subject: Subject, plan: Plan) -> Breakdown:
         subject.size(v) for v in graph.inputs if v in batched
     )
     return Breakdown(
-        peak_bytes=subject.fixed_bytes + memory.peak,
+        peak_bytes=subject.fixed_bytes + working,
         shares=[share for share in (*fixed, *(Share(*item) for item in shares.items())) if share.bytes],
         groups=groups[:_MOST_GROUPS],
-        timeline=[subject.fixed_bytes + int(size) for size in _timeline(graph, memory, subject, _POINTS)],
+        timeline=list(map(int, timeline)),
         batch_bytes=growing,
         flops=flops(graph),
     )

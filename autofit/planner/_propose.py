@@ -13,6 +13,7 @@ Room = Callable[[Plan], float]
 LEAST_REMAT = 0.001
 # A plan that changes results must be this much faster than an exact one to be preferred.
 _BF16_GAIN = 1.05
+_STRIDE = 1.6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,21 +124,22 @@ def with_remat(subject: Subject, plan: Plan, room: Room) -> Plan:
     return result
 
 
-def leanest(subject: Subject, base: Plan, slowdown: float) -> Plan:
+def leanest(subject: Subject, base: Plan, slowdown: float, roughly: bool = False) -> Plan:
     """The remat that needs the least memory, within `slowdown` times the untouched step's time."""
     allowed = slowdown * subject.estimate(Plan()).seconds
     found, low, high = [base], LEAST_REMAT, 1.0
     start = max(subject.estimate(base).working, 1)
     share = LEAST_REMAT
-    while high > 1.05 * low:
+    while high > (_STRIDE * 1.01 if roughly else 1.05) * low:
         plan = dataclasses.replace(base, remat=share)
         working, seconds = subject.estimate(plan)
         if seconds <= allowed:
             found.append(plan)
             high = share
         else:
-            low = max(share * 1.02, min(working / start, high) * 0.9)
-        share = _share(math.sqrt(low * high))
+            low = max(share * 1.02, min(working / start, high))
+        # The answer is seldom far above the least there is, so climb from there.
+        share = _share(min(math.sqrt(low * high), _STRIDE * low))
     least = min(subject.estimate(plan).working for plan in found) + subject.fixed_bytes / 200
     return min(
         (p for p in found if subject.estimate(p).working <= 1.01 * least),

@@ -16,6 +16,9 @@ from autofit.targets import Target
 _LAUNCH_SECONDS = {"gpu": 4e-6, "tpu": 2e-6, "cpu": 4e-6}
 # Fitted to the times of sliced steps on two cores. No accelerator's has been measured.
 _CPU_RAMP_SECONDS = 1e-4
+# What the compiler adds to the live values, in copies for layout and gaps between buffers: about the median
+# over the benchmark's models.
+_OVERHEAD = {"gpu": 1.15, "tpu": 1.0, "cpu": 1.2}
 
 
 class Estimate(NamedTuple):
@@ -39,15 +42,15 @@ class Subject:
             target.platform,
             _CPU_RAMP_SECONDS if target.platform == "cpu" else 0.0,
         )
+        self.overhead = _OVERHEAD[target.platform]
         self.graph = Rewriter(captured.graph, captured.names, captured.shardings)
         self._estimates: dict[Plan, Estimate] = {}
 
     def estimate(self, plan: Plan) -> Estimate:
         if plan not in self._estimates:
             graph = self.graph(plan)
-            self._estimates[plan] = Estimate(
-                profile(graph, self.target.platform).peak, seconds(graph, self.rates)
-            )
+            working = int(self.overhead * profile(graph, self.target.platform).peak)
+            self._estimates[plan] = Estimate(working, seconds(graph, self.rates))
         return self._estimates[plan]
 
     def size(self, v: Var) -> int:
