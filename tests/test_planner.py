@@ -47,9 +47,9 @@ def test_fused_values_take_no_memory():
 
 
 def test_a_splittable_step_is_split_in_three_compiles_or_fewer():
-    report = tune(models.mlp(rows=4096), 8 * MIB)
+    report = tune(models.mlp(rows=65536), 128 * MIB)  # Slices much smaller than these are slower than remat.
     assert report.plan.microbatches > 1 and not report.plan.bf16
-    assert report.compiles <= 3 and report.peak_bytes <= 8 * MIB
+    assert report.compiles <= 3 and report.peak_bytes <= 128 * MIB
     assert report.flops < 1.05 * report.untouched_flops
 
 

@@ -58,6 +58,8 @@ class Prober:
         nearest = min((*reversed(self.probes), *self.earlier), key=distance, default=None)
         if nearest is None or not nearest.working_bytes:
             return 1.0
+        if nearest.plan.remat is not None and plan == Plan(bf16=plan.bf16):
+            return 1.0  # What remat leaves is mostly scratch, whose error says little of the whole step's.
         fixed = nearest.model_bytes - nearest.working_bytes
         return max((nearest.peak_bytes - fixed) / nearest.working_bytes, 0.05)
 
