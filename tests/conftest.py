@@ -14,7 +14,7 @@ def cache_dir(tmp_path_factory, monkeypatch):
     return path
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def quick_compiles():
     """Skips LLVM's optimisations, which are most of a tiny step's compile and change no buffer."""
     before = jax.config.read("jax_disable_most_optimizations")

@@ -18,7 +18,7 @@ from jax import lax
 from jax.extend.core import Literal, jaxpr_as_fun
 
 from autofit import CannotSplitError, Plan, graph
-from autofit.rewrite import Rewriter, channels_last
+from autofit.rewrite import Rewriter, for_backend
 from autofit.rewrite.remat import _wide
 
 WIDTH = 4
@@ -441,7 +441,7 @@ def check(program: Program, plans: list[Plan], compiled: bool = True) -> list[se
     for plan in plans:
         try:
             with mock.patch.object(_wide, "_SMALLEST", 0):
-                rewritten = channels_last(rewriter(plan))
+                rewritten = for_backend(rewriter(plan), "cpu")
         except CannotSplitError:
             outcomes.append(None)
             continue
@@ -451,7 +451,7 @@ def check(program: Program, plans: list[Plan], compiled: bool = True) -> list[se
         assert [tag for tag, _ in got_log] == [tag for tag, _ in want_log], "The effects differ."
         seen = [[value for _, value in entries] for entries in (want_log, got_log)]
         if plan.bf16:
-            _assert_only_storage_is_narrow(rewritten)
+            _assert_only_storage_is_narrow(rewriter(plan))
             if (error := _error(want, got)) > (0.1 if _KINKED.isdisjoint(_names(program.layers)) else 0.5):
                 # A few programs are so sensitive that rounding their inputs alone does as much.
                 sensitivity = _error(want, _observe(traced, list(map(_rounded, args)), log, compiled)[0])

@@ -4,12 +4,12 @@ import models
 import numpy as np
 import optax
 import pytest
-from helpers import normal
+from helpers import normal, run
 from jax.flatten_util import ravel_pytree
 
 import autofit
 from autofit import Plan, graph
-from autofit.rewrite import rewrite
+from autofit.rewrite import for_backend, rewrite
 
 BF16 = Plan(bf16=True)
 
@@ -145,3 +145,43 @@ def test_training_ends_near_the_float32_loss():
     wide, narrow = train(step), train(autofit.apply(step, BF16))
     assert wide[-1] < wide[0] / 2
     assert narrow != wide and narrow[-1] == pytest.approx(wide[-1], rel=0.02)
+
+
+def test_a_table_of_positions_is_not_rounded():
+    def loss_fn(w, x):
+        table = jnp.cos(jnp.einsum("i,j->ij", jnp.arange(2048.0), jnp.array([1, 0.5, 0.25])))
+        return jnp.mean((x @ w * table) ** 2), table
+
+    step, args = jax.grad(loss_fn, has_aux=True), (normal(3, 3), normal(2048, 3))
+    want, got = jax.jit(step)(*args), autofit.apply(step, BF16)(*args)
+    assert 0 < error(want[0], got[0]) < 0.01 and error(want[1], got[1]) < 1e-5
+
+
+def test_what_a_backward_pass_counts_on_is_not_rounded():
+    top = jax.custom_vjp(lambda h: h.max(1, keepdims=True))
+    top.defvjp(lambda h: (m := top(h), (h, m)), lambda kept, g: (g * (kept[0] == kept[1]),))
+
+    def loss_fn(w, x):
+        h = x @ w + x**2 @ w.T
+        nearly_one = jax.nn.sigmoid(h / 10 + x @ w / 10 + 7)
+        return top(h).mean() - jax.checkpoint(lambda p: jnp.log(1 - p).mean())(nearly_one)
+
+    step, args = jax.grad(loss_fn), (normal(4, 4), normal(8, 4, seed=1))
+    assert 0 < error(jax.jit(step)(*args), autofit.apply(step, BF16)(*args)) < 0.02
+
+
+def test_products_of_the_optimizers_state_stay_wide():
+    def step(w, basis, x):
+        return w - basis @ basis.T @ jax.grad(lambda w: jnp.mean((x @ w) ** 2))(w)
+
+    after = narrowed(step, normal(8, 8), normal(8, 8), normal(4, 8))
+    assert sorted(map(is_narrow, products(after))) == [False, False, True, True]
+
+
+def test_a_convolution_on_a_gpu_gives_bf16():
+    """Asked for float32, XLA would cast the operands back up, and keep those."""
+    step, args = models.convnet()
+    after = for_backend(narrowed(step, *args), "gpu")
+    types = [node.outputs[0].dtype for node in after.nodes if node.op == "conv_general_dilated"]
+    assert set(types) == {jnp.dtype(jnp.bfloat16)}
+    assert error(jax.jit(step)(*args), run(after, *args)) < 0.05

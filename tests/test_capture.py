@@ -26,8 +26,6 @@ import autofit
 from autofit import InputError, Plan
 from autofit.capture import Step, abstract_arguments, capture
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def captured(step, *args):
     step = Step(step)

@@ -13,11 +13,10 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from steps import SPLIT, TIGHT, assert_same_placement, batch, compiles_of, is_split, mapped_sgd, sgd, weights
+from steps import loss as sgd_loss
 
 import autofit
 from autofit import Plan, targets
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 def needs(target):
@@ -138,6 +137,46 @@ def test_wide_values_are_made_in_pieces_on_each_device(way):
         assert is_split(lean, *args)
         assert compiled_bytes(lean, *args) < compiled_bytes(step, *args) / 2
         assert_same(step(*args), lean(*args))
+
+
+def test_pieces_inside_slices_on_a_mesh_of_two_axes():
+    mesh = jax.make_mesh((2, 2), ("data", "length"), axis_types=(AxisType.Auto,) * 2)
+
+    def loss(params, x):
+        hidden = lax.with_sharding_constraint(x @ params["up"], P("data", "length"))
+        return jnp.mean((jnp.tanh(hidden) @ params["down"]) ** 2)
+
+    with jax.set_mesh(mesh):
+        step, args = jax.jit(jax.grad(loss)), (weights(), jax.device_put(batch(8, 2048), P("data")))
+        lean = autofit.apply(step, Plan(2, "max"))
+        assert lean.lower(*args).as_text().count("stablehlo.while") > 1
+        assert_same(step(*args), lean(*args))
+
+
+def test_a_step_on_two_meshes():
+    _, rows, _ = placements()
+    other = NamedSharding(jax.make_mesh((2, 2), ("a", "b"), axis_types=(AxisType.Auto,) * 2), P(None, "a"))
+
+    def loss(params, x):
+        return jnp.mean(jnp.tanh(lax.with_sharding_constraint(x @ params["up"], other)))
+
+    step, args = jax.jit(jax.grad(loss)), (weights(), jax.device_put(batch(8, 4), rows))
+    assert is_split(autofit.apply(step, SPLIT), *args)
+    assert_same(step(*args), autofit.apply(step, SPLIT)(*args))
+
+
+def test_a_reduced_sharding_is_kept_and_not_split():
+    mesh, rows, everywhere = placements(AxisType.Explicit)
+
+    @jax.jit
+    def step(params, x):
+        return jax.grad(lambda p: sgd_loss(jax.sharding.reshard(p, P(reduced={"data"})), x))(params)
+
+    with jax.set_mesh(mesh):
+        args = jax.device_put((weights(), batch(8, 4)), (everywhere, rows))
+        assert_same_placement(step(*args), autofit.apply(step, Plan(remat="max"))(*args))
+        with pytest.raises(autofit.CannotSplitError, match=r"test_devices.py.*reduced"):
+            autofit.apply(step, SPLIT)(*args)
 
 
 def test_tuning_for_a_tpu_slice():

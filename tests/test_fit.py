@@ -16,8 +16,6 @@ from steps import TIGHT, batch, compiles_of, finish, sgd, start_python, weights
 import autofit
 from autofit import DoesNotFitError, Plan
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 MIB = 2**20
 
 

@@ -3,14 +3,11 @@
 import itertools
 
 import programs
-import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 from programs import Layer, Program
 
 from autofit import Plan
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
 @seed(0)

@@ -32,7 +32,7 @@ def test_the_decorator_example():
 def test_the_first_command_and_a_training_run_with_its_result(command, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     first = re.search(r"autofit (search configs/small_transformer\.py.*)", README)[1]
-    code, out, _ = command(*shlex.split(first), "-o", tmp_path / "tuned.py")
+    code, out, _ = command(*shlex.split(first, comments=True), "-o", tmp_path / "tuned.py")
     assert code == 0 and "* chosen" in out
     losses = re.findall(r"loss\s+([\d.]+)", script("train.py", tmp_path / "tuned.py", "--steps", 6))
     assert float(losses[-1]) < float(losses[0])

@@ -466,7 +466,9 @@ def test_too_few_rows():
 class Block(nn.Module):
     @nn.compact
     def __call__(self, h):
-        h += nn.SelfAttention(2, dropout_rate=0.1, deterministic=False, use_bias=False)(nn.LayerNorm()(h))
+        h += nn.MultiHeadDotProductAttention(2, dropout_rate=0.1, deterministic=False, use_bias=False)(
+            nn.LayerNorm()(h)
+        )
         return h + nn.Dropout(0.1, deterministic=False)(nn.Dense(8)(nn.gelu(nn.Dense(H)(h))))
 
 

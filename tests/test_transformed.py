@@ -16,8 +16,6 @@ from steps import SPLIT, TIGHT, batch, compiles_of, descend, is_split, loss, map
 import autofit
 from autofit import Plan
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 PLANS = pytest.mark.parametrize("plan", [SPLIT, Plan(remat="blocks")], ids=str)
 BUDGET = 3 * 2**20
 

@@ -27,8 +27,6 @@ import autofit
 from autofit import Plan
 from autofit.capture import abstract_arguments
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def fixed(key, shape, dtype):
     return jnp.asarray(normal(*shape) / 4)

@@ -20,10 +20,11 @@ from autofit.graph._source import (
     source_line,
 )
 from autofit.graph._time import REFERENCE_RATES, Rates, flops, node_flops, node_seconds, seconds
-from autofit.graph._tracing import from_jaxpr, trace
+from autofit.graph._tracing import from_jaxpr, inner_graphs, trace
 
 __all__ = [
-    "BARRIER", "REFERENCE_RATES",
+    "BARRIER",
+    "REFERENCE_RATES",
     "Buffer",
     "Const",
     "Env",
@@ -47,6 +48,7 @@ __all__ = [
     "from_jaxpr",
     "fuse",
     "holds_gradient",
+    "inner_graphs",
     "is_library_file",
     "kinds",
     "layout_of",
@@ -58,7 +60,8 @@ __all__ = [
     "pick",
     "profile",
     "prune",
-    "read", "remembered",
+    "read",
+    "remembered",
     "reorder",
     "restrict",
     "seconds",

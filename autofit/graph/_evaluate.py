@@ -41,7 +41,11 @@ _HELPERS: dict[str, Callable[..., Sequence[Any]]] = {
 def _closed_over(x: Any, spec: Any) -> Any:
     """`shard_map` gathers a sharded constant that its body closes over, but refuses to gather an argument."""
     sharding = jax.typeof(x).sharding
-    return jax.sharding.reshard(x, sharding.update(spec=spec)) if any(sharding.spec) and not any(spec) else x
+    return (
+        jax.sharding.reshard(x, sharding.update(spec=spec))
+        if any(sharding.spec.partitions) and not any(spec.partitions)
+        else x
+    )
 
 
 def read(env: Env, v: Var) -> Any:

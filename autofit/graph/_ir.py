@@ -51,7 +51,7 @@ class Var:
     def stacked(self, *lengths: int) -> Var:
         """A new value with leading axes, as a `scan` stacks it."""
         sharding = self.aval.sharding
-        spec = sharding.spec.update(partitions=(*[None] * len(lengths), *sharding.spec))
+        spec = sharding.spec.update(partitions=(*[None] * len(lengths), *sharding.spec.partitions))
         return self.like(shape=(*lengths, *self.shape), sharding=sharding.update(spec=spec))
 
     def __repr__(self) -> str:
@@ -79,6 +79,7 @@ class Node:
       context: JAX's equation context, such as the mesh and XLA metadata in force.
       effectful: It must run exactly once and in order.
       repeatable: Running it again is invisible. False for effects, and for callbacks of any kind.
+      narrowed: It is a product that the bf16 rewrite, and not the user, gave bfloat16 operands.
     """
 
     op: str
@@ -91,6 +92,7 @@ class Node:
     body: Graph | None = None
     effectful: bool = False
     repeatable: bool = True
+    narrowed: bool = False
 
     def replace(self, **changes: Any) -> Node:
         return dataclasses.replace(self, **changes)

@@ -68,7 +68,7 @@ class OtherDevices(MeshMap):
         if id(value) not in self._constants:  # One copy, however often it is read.
             self._constants[id(value)] = value, compat.without_mesh(value)
         moved, aval = self._constants[id(value)][1], jax.typeof(value)
-        is_explicit = moved is not value and any(aval.sharding.spec)
+        is_explicit = moved is not value and any(aval.sharding.spec.partitions)
         return jax.sharding.reshard(moved, self.sharding(aval.sharding)) if is_explicit else moved
 
     def only_device(self) -> Any:

@@ -16,7 +16,7 @@ def layout_of(sharding: Any) -> Layout:
     if not isinstance(sharding, NamedSharding):
         return {}
     sizes = sharding.mesh.shape
-    entries = enumerate(sharding.spec)
+    entries = enumerate(sharding.spec.partitions)
     return {name: (d, sizes[name]) for d, entry in entries for name in axis_names(entry) if sizes[name] > 1}
 
 

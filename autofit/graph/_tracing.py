@@ -63,14 +63,17 @@ def _is_inlinable(eqn: Any) -> bool:
     reshards = any(_explicit_axes(v.aval) != _explicit_axes(aval) for v, aval in pairs)
     # Outside `set_mesh`, an explicit output sharding may show in no type.
     reshards |= any(
-        isinstance(s, jax.NamedSharding) and not s.mesh.auto_axes and aval.sharding.mesh.empty and any(s.spec)
+        isinstance(s, jax.NamedSharding)
+        and not s.mesh.auto_axes
+        and aval.sharding.mesh.empty
+        and any(s.spec.partitions)
         for s, aval in zip(eqn.params["out_shardings"], inner.out_avals)
     )
     return not reshards and all(layout is None for layout in layouts)
 
 
 def _explicit_axes(aval: Any) -> list[tuple[int, Any]]:
-    spec = aval.sharding.spec if hasattr(aval, "sharding") else ()
+    spec = aval.sharding.spec.partitions if hasattr(aval, "sharding") else ()
     return [(dim, entry) for dim, entry in enumerate(spec) if entry]
 
 

@@ -10,7 +10,7 @@ from autofit._errors import CannotSplitError, InputError
 from autofit._plan import Plan
 from autofit.capture import Captured
 from autofit.graph import Graph, Rates, Var, compat, profile, seconds, stored_bytes
-from autofit.rewrite import Rewriter, channels_last
+from autofit.rewrite import Rewriter, for_backend
 from autofit.targets import Target
 
 _LAUNCH_SECONDS = {"gpu": 4e-6, "tpu": 2e-6, "cpu": 4e-6}
@@ -105,9 +105,11 @@ class Subject:
         except CannotSplitError as error:
             return 1, str(error)
 
-    def rewritten(self, plan: Plan) -> Graph | None:
-        """The graph to run, or None for the user's own step."""
-        return None if Plan(batch_axes=plan.batch_axes) == plan else self.graph(plan)
+    def rewritten(self, plan: Plan, platform: str | None = None) -> Graph | None:
+        """The graph to run on `platform` or on the arguments' devices, or None for the user's own step."""
+        if Plan(batch_axes=plan.batch_axes) == plan:
+            return None
+        return for_backend(self.graph(plan), platform or self.captured.devices[0].platform)
 
     def options(self, plan: Plan, platform: str) -> dict[str, Any]:
         """The compiler options of `plan`. The user's own come first."""
@@ -135,10 +137,9 @@ class Subject:
         return self._lower(plan, self.captured.devices[0].platform, {}, None)
 
     def _lower(self, plan: Plan, platform: str, extra: dict[str, Any], devices: Any) -> jax.stages.Lowered:
-        graph = self.rewritten(plan)
-        if graph is not None and platform == "cpu":
-            graph = channels_last(graph)
-        return self.captured.lower(graph, self.options(plan, platform) | extra, devices)
+        return self.captured.lower(
+            self.rewritten(plan, platform), self.options(plan, platform) | extra, devices
+        )
 
     def bf16_note(self, plan: Plan) -> str:
         if not plan.bf16 or self.target.has_bf16:

@@ -26,7 +26,7 @@ def channels_last(graph: Graph, in_loop: bool = False) -> Graph:
 
 
 def _is_sharded(node: Node) -> bool:
-    return any(any(v.aval.sharding.spec) for v in (*node.inputs, *node.outputs))
+    return any(any(v.aval.sharding.spec.partitions) for v in (*node.inputs, *node.outputs))
 
 
 def _transposed(node: Node) -> Iterator[Node]:

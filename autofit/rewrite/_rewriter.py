@@ -7,8 +7,8 @@ from typing import Any
 from autofit._errors import InputError
 from autofit._plan import Plan
 from autofit.graph import Graph, reorder, spread_shardings
-from autofit.rewrite._bf16 import to_bf16
 from autofit.rewrite._hoisted import sink_broadcasts
+from autofit.rewrite.bf16 import to_bf16
 from autofit.rewrite.remat import remat
 from autofit.rewrite.split import Splitter
 

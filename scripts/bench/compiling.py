@@ -15,6 +15,7 @@ from jax.experimental import serialize_executable
 from jax.sharding import SingleDeviceSharding
 
 from autofit import targets
+from autofit.graph import compat
 
 
 def lower_for(target: str, step: Callable[..., Any], args: Any) -> jax.stages.Lowered:
@@ -27,9 +28,7 @@ def lower_for(target: str, step: Callable[..., Any], args: Any) -> jax.stages.Lo
 
 def compile_attached(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
     """Compiles a hand recipe for the attached device, with its remat intact."""
-    # Before JAX 0.11 the CPU backend undoes `nn.remat` unless this pass is off.
-    undoes_remat = jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11)
-    return lowered.compile({"xla_disable_hlo_passes": "cse_barrier_expander"} if undoes_remat else None)
+    return lowered.compile(compat.remat_options(jax.default_backend()) or None)
 
 
 def compiled_bytes(compiled: jax.stages.Compiled) -> int:

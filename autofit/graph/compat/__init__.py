@@ -33,7 +33,7 @@ from autofit.graph.compat._jaxprs import (
     scopes,
     transforms,
 )
-from autofit.graph.compat._release import NEWEST_TESTED_JAX, remat_options, untested_note
+from autofit.graph.compat._release import CPU_HAS_MIXED_DOTS, NEWEST_TESTED_JAX, remat_options, untested_note
 from autofit.graph.compat._stages import (
     constant_argument_bytes,
     ignoring_unusable_donations,
@@ -58,6 +58,7 @@ from autofit.graph.compat._wrappers import (
 )
 
 __all__ = [
+    "CPU_HAS_MIXED_DOTS",
     "NEWEST_TESTED_JAX",
     "ArrayImpl",
     "NnxBridge",

@@ -5,6 +5,8 @@ from typing import Any
 import jax
 
 NEWEST_TESTED_JAX = (0, 12)
+# Whether every dot on the CPU can take bfloat16 and give float32.
+CPU_HAS_MIXED_DOTS = jax.__version_info__ >= (0, 12)
 
 
 def untested_note() -> str:

@@ -9,6 +9,7 @@ from autofit._errors import CannotSplitError
 from autofit.graph import (
     Evaluator,
     Graph,
+    Node,
     Phase,
     Var,
     concrete_meshes,
@@ -18,6 +19,7 @@ from autofit.graph import (
     node_flops,
     phase,
     read,
+    source_line,
     spread_shardings,
 )
 from autofit.graph.axes import Axis
@@ -40,6 +42,11 @@ class Splitter:
         self.choosers = _choosers(self.graph, seeds)
 
     def _splits(self, slices: int) -> dict[Graph, tuple[Split, Spread]]:
+        if node := next(filter(_is_unreduced, self.graph.walk()), None):
+            raise CannotSplitError(
+                f"The step cannot be split: `{node.op}` at {source_line(node)} has a reduced or unreduced "
+                "sharding, which slices cannot keep. Use remat instead, or take that sharding off."
+            )
         splits, refusals = {}, []
         for chooser in self.choosers:
             try:
@@ -69,6 +76,11 @@ class Splitter:
         result = from_jaxpr(jax.make_jaxpr(lambda *args: runner.graph(self.graph, args))(*avals))
         spread_shardings(result, self.shardings)
         return result
+
+
+def _is_unreduced(node: Node) -> bool:
+    specs = [v.aval.sharding.spec for v in (*node.inputs, *node.outputs) if hasattr(v.aval, "sharding")]
+    return any(spec.reduced or spec.unreduced for spec in specs)
 
 
 def _choosers(graph: Graph, seeds: dict[Var, int]) -> list[Chooser]:

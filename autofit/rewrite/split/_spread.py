@@ -35,6 +35,9 @@ class Spread:
         self.groups = math.lcm(self.devices, split.tiling.groups(), math.gcd(math.lcm(*typed), labels.rows))
         self.mesh: Any = next((mesh for mesh in meshes if sizes.items() <= mesh.shape.items()), None)
         self._can_map = bool(self.axes) and self.mesh is not None
+        # A shard_map of ours can go neither around nor inside another, and knows only one mesh.
+        self._can_map &= len({mesh.abstract_mesh.shape_tuple for mesh in meshes}) == 1
+        self._can_map &= not any(v.aval.sharding.mesh.manual_axes for v in sliced)
         self._can_map &= all(node.op != "shard_map" for node in step.walk())
 
     def _over(self, v: Var) -> tuple[Any, ...]:

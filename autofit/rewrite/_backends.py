@@ -1,0 +1,44 @@
+"""The last touches to a rewritten graph, for what one of XLA's backends does badly."""
+
+from collections.abc import Callable
+
+from autofit.graph import Graph, Node, compat
+from autofit.rewrite._convolutions import channels_last
+
+
+def for_backend(graph: Graph, platform: str) -> Graph:
+    if platform == "gpu":
+        return _replacing(graph, "conv_general_dilated", _with_narrow_result)
+    if platform != "cpu":
+        return graph
+    if not compat.CPU_HAS_MIXED_DOTS:
+        graph = _replacing(graph, "dot_general", _with_wide_operands)
+    return channels_last(graph)
+
+
+def _replacing(graph: Graph, op: str, replace: Callable[[Node], list[Node]]) -> Graph:
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        if node.body is not None:
+            nodes.append(node.replace(body=_replacing(node.body, op, replace)))
+        else:
+            nodes += replace(node) if node.narrowed and node.op == op else [node]
+    return graph.replace(nodes=nodes)
+
+
+def _with_narrow_result(node: Node) -> list[Node]:
+    """Asked for float32, XLA would cast the operands back up and keep those. The sums are float32 anyway."""
+    (result,) = node.outputs
+    narrow = result.like(dtype=node.inputs[0].dtype)
+    return [
+        node.replace(outputs=[narrow], params={**node.params, "preferred_element_type": None}),
+        node.helper("convert_element_type", [narrow], [result], new_dtype=result.dtype),
+    ]
+
+
+def _with_wide_operands(node: Node) -> list[Node]:
+    dtype = node.outputs[0].dtype
+    casts = [
+        node.helper("convert_element_type", [v], [v.like(dtype=dtype)], new_dtype=dtype) for v in node.inputs
+    ]
+    return [*casts, node.replace(inputs=[cast.outputs[0] for cast in casts])]
