@@ -125,8 +125,9 @@ def overflow_untouched(workload: Workload, capacity_bytes: int) -> str | None:
 def overflow_fitted(workload: Workload, capacity_bytes: int) -> dict[str, Any]:
     """Trains the same step for a few updates under the decorator."""
     state, batch = workload.arrays(workload.batch_size)
-    # A process needs room beside the step. On an accelerator, autofit's default budget is under test.
-    budget = capacity_bytes // 2 if jax.default_backend() == "cpu" else "auto"
+    # A process needs room beside the step, and the CPU may free one step's memory after the next has begun.
+    # On an accelerator, autofit's default budget is under test.
+    budget = capacity_bytes // 5 if jax.default_backend() == "cpu" else "auto"
     step = autofit.fit_memory(budget=budget)(make_step(workload))
     report = step.tune(state, batch)
     _limit_cpu_memory(capacity_bytes)
