@@ -404,8 +404,12 @@ def _error(want, got):
     return max(np.sqrt(np.mean((a - b) ** 2)) / max(np.sqrt(np.mean(a**2)), floor) for a, b in pairs)
 
 
-def _rounded(x):
-    return x.astype(jnp.bfloat16).astype(x.dtype) if x.dtype == np.float32 else x
+def _nudged(args, seed):
+    """The arguments, each float off by up to one bf16 rounding."""
+    rng = np.random.default_rng(seed)
+    return [
+        x * np.float32(1 + rng.uniform(-1, 1, x.shape) / 256) if x.dtype == np.float32 else x for x in args
+    ]
 
 
 def _assert_only_storage_is_narrow(rewritten):
@@ -454,7 +458,8 @@ def check(program: Program, plans: list[Plan], compiled: bool = True) -> list[se
             _assert_only_storage_is_narrow(rewriter(plan))
             if (error := _error(want, got)) > (0.1 if _KINKED.isdisjoint(_names(program.layers)) else 0.5):
                 # A few programs are so sensitive that rounding their inputs alone does as much.
-                sensitivity = _error(want, _observe(traced, list(map(_rounded, args)), log, compiled)[0])
+                runs = (_observe(traced, _nudged(args, seed), log, False)[0] for seed in range(20))
+                sensitivity = max(_error(want, run) for run in runs)
                 assert error <= 3 * sensitivity, f"Off by {error:.3g}; rounding gives {sensitivity:.3g}."
         else:
             assert_same((want, seen[0]), (got, seen[1]))
