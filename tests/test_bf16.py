@@ -185,3 +185,9 @@ def test_a_convolution_on_a_gpu_gives_bf16():
     types = [node.outputs[0].dtype for node in after.nodes if node.op == "conv_general_dilated"]
     assert set(types) == {jnp.dtype(jnp.bfloat16)}
     assert error(jax.jit(step)(*args), run(after, *args)) < 0.05
+
+
+def test_attention_scores_are_still_made_in_pieces():
+    step, args = models.transformer(rows=8, length=256)
+    after = narrowed(step, *args, plan=Plan(remat="max", bf16=True))
+    assert max(b.value.elements for b in graph.profile(after).buffers) < 8 * 4 * 256 * 256

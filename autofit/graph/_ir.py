@@ -79,7 +79,7 @@ class Node:
       context: JAX's equation context, such as the mesh and XLA metadata in force.
       effectful: It must run exactly once and in order.
       repeatable: Running it again is invisible. False for effects, and for callbacks of any kind.
-      narrowed: It is a product that the bf16 rewrite, and not the user, gave bfloat16 operands.
+      narrowed: It is the bf16 rewrite's: a product that it gave bfloat16 operands, or a barrier on a cast.
     """
 
     op: str

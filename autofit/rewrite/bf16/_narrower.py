@@ -83,7 +83,7 @@ class Narrower:
         return self.cast(self.narrow[v], WIDE, reader) if late or v in self.narrow_only else v
 
     def held(self, v: Var, node: Node) -> Var:
-        self.nodes.append(node.helper(BARRIER, [v], [v.like()]))
+        self.nodes.append(node.helper(BARRIER, [v], [v.like()]).replace(narrowed=True))
         return self.nodes[-1].outputs[0]
 
     def again(self, v: Var, reader: Node) -> Var:

@@ -11,7 +11,19 @@ from collections.abc import Iterator
 import jax
 
 from autofit._errors import CannotSplitError
-from autofit.graph import Const, Graph, Node, Var, fingerprint, kinds, profile, prune, remembered, seconds
+from autofit.graph import (
+    BARRIER,
+    Const,
+    Graph,
+    Node,
+    Var,
+    fingerprint,
+    kinds,
+    profile,
+    prune,
+    remembered,
+    seconds,
+)
 from autofit.rewrite.remat._blocks import free_values
 from autofit.rewrite.split import Splitter
 
@@ -28,6 +40,7 @@ _SMALLEST = 2**20
 @remembered
 def in_pieces(graph: Graph) -> Graph:
     """Loops over the widest values of `graph`, or returns it as it is."""
+    original, graph = graph, _without_pins(graph)
     free = free_values(graph.nodes)
     outputs = set(graph.outputs)
     made = [
@@ -39,7 +52,7 @@ def in_pieces(graph: Graph) -> Graph:
     ]
     widest = max((v.elements for v in made if v.bytes >= _SMALLEST), default=0)
     if not widest:
-        return graph
+        return original
     wide = {v for v in made if 2 * v.elements >= widest}
     order = {node: i for i, node in enumerate(graph.nodes)}
     remade = {v: node for node in graph.nodes for v in node.outputs if v in wide or v in free}
@@ -60,9 +73,21 @@ def in_pieces(graph: Graph) -> Graph:
             after[stretch[-1]] = [node.cloned(names).replace(source=stretch[0].source) for node in loop.nodes]
             looped.update({v: names.get(new, new) for v, new in zip(results, loop.outputs)})
     if not after:
-        return graph
+        return original
     nodes = [n for node in graph.nodes for n in (node.rewired(looped), *after.get(node, ()))]
     return _in_order(Graph(graph.inputs, nodes, [looped.get(v, v) for v in graph.outputs]))
+
+
+def _without_pins(graph: Graph) -> Graph:
+    """Without the barriers by which bf16 fixes what is stored: a stretch could not run through them."""
+    names: dict[Var, Var] = {}
+    nodes = []
+    for node in graph.nodes:
+        if node.op == BARRIER and node.narrowed:
+            names[node.outputs[0]] = names.get(node.inputs[0], node.inputs[0])
+        else:
+            nodes.append(node.rewired(names))
+    return Graph(graph.inputs, nodes, [names.get(v, v) for v in graph.outputs]) if names else graph
 
 
 def _with_makers(stretch: list[Node], remade: dict[Var, Node]) -> set[Node]:
