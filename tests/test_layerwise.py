@@ -100,6 +100,13 @@ def test_segments_that_run_again_read_the_weights_before_their_update(depth):
     assert_same(trained(step, args, 2), trained(autofit.apply(step, plan), args, 2))
 
 
+@pytest.mark.parametrize("remat", ["blocks", "max"])
+def test_recomputing_inside_the_update_leaves_every_stack_in_place(remat):
+    step, args, plan = step_of(ADAMW, in_bf16), arguments(ADAMW), LAYERWISE.replace(remat=remat)
+    assert overwritten(rewritten(step, args, plan)) == 9
+    assert_same(trained(step, args), trained(autofit.apply(step, plan), args))
+
+
 def test_a_stack_that_is_cast_is_cast_a_layer_at_a_time():
     def widening(x, w):
         return layer(x, jax.tree.map(lambda w: w.astype(jnp.float32), w))

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from autofit import _compat as compat
-from autofit.graph import BARRIER, Const, Graph, Node, Var, prune, ties, with_ties_afresh
+from autofit.graph import BARRIER, OVERWRITE, Const, Graph, Node, Var, prune, ties, with_ties_afresh
 from autofit.rewrite.remat._blocks import ForwardPass
 from autofit.rewrite.remat._cut import may_repeat
 
@@ -43,7 +43,8 @@ def with_reruns(forward: ForwardPass, reruns: Iterable[tuple[int, Sequence[Node]
         if i in due:
             recent = [v for v in recent if v in latest and last_use[v] < len(graph.nodes)]
         nodes += [node.rewired(latest) for node in with_ties_afresh(graph, [graph.nodes[i]])]
-        recent += graph.nodes[i].outputs
+        if graph.nodes[i].op != OVERWRITE:  # Behind a barrier, its result would lose its place in the stack.
+            recent += graph.nodes[i].outputs
     outputs = [v if v in forward.born else latest.get(v, v) for v in graph.outputs]
     return prune(graph.replace(nodes=nodes, outputs=outputs))
 
