@@ -198,6 +198,13 @@ def test_running_out_of_memory_names_what_else_is_held(step, length, fail_calls,
     del hoard
 
 
+def test_running_out_of_pinned_memory_is_not_blamed_on_the_device(fail_calls, said):
+    fail_calls(1, message="RESOURCE_EXHAUSTED: Out of host memory while trying to allocate 1.00GiB")
+    with pytest.raises(DoesNotFitError, match=r"(?s)pinned host memory.*HOST_MEMORY_LIMIT_GB.*host_budget"):
+        autofit.fit_memory("64MiB")(jax.jit(sgd))(weights(), batch())
+    assert said("Retrying") == 0
+
+
 def test_other_failures_at_run_time_pass_through(fail_calls):
     fail_calls(1, message="INTERNAL: something else")
     with pytest.raises(jax.errors.JaxRuntimeError, match="something else"):

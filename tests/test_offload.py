@@ -235,6 +235,8 @@ def test_what_a_gpu_may_pin(monkeypatch):
     assert targets.host_allowance(H100, Budget()) == 128 * GiB and not targets.pinning_advice(H100, 100 * GiB)
     monkeypatch.setenv(targets.HOST_LIMIT_VARIABLE, "1TB")
     assert targets.pinned_limit() == 64 * GiB
+    monkeypatch.setenv("XLA_PJRT_GPU_HOST_MEMORY_PREALLOCATE", "true")
+    assert targets.host_allowance(H100, Budget()) == 16 * GiB
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from collections import Counter
 import jax
 
 from autofit import _compat as compat
+from autofit import targets
 from autofit._base.errors import DoesNotFitError
 from autofit._base.units import format_bytes
 from autofit.capture import Call, Captured
@@ -16,10 +17,27 @@ def is_out_of_memory(error: BaseException) -> bool:
     return "RESOURCE_EXHAUSTED" in str(error)
 
 
+def is_out_of_host_memory(error: BaseException) -> bool:
+    """A tighter plan would offload more, and so be no help."""
+    return "Out of host memory" in str(error)
+
+
 def may_retry(captured: Captured, call: Call) -> bool:
     """Whether calling again is safe: nothing was donated, no callback can have fired, and no peer waits."""
     intact = not any(x.is_deleted() for x in call.arrays if compat.is_concrete(x))
     return intact and all(node.repeatable for node in captured.graph.nodes) and jax.process_count() == 1
+
+
+def explain_host_failure(captured: Captured, report: Report) -> DoesNotFitError:
+    return DoesNotFitError(
+        f"{captured.name} ran out of pinned host memory, although it compiles to "
+        f"{format_bytes(report.host_bytes)} of it and JAX may pin {format_bytes(targets.pinned_limit())}. "
+        "Other arrays share that pool, and it grows in blocks of doubling size, which leave gaps.\n"
+        f"Raise {targets.HOST_LIMIT_VARIABLE} before JAX starts, as far as the machine allows, and pass "
+        "host_budget= to keep the plan well under it.",
+        report.peak_bytes,
+        report.budget_bytes,
+    )
 
 
 def explain_failure(captured: Captured, call: Call, report: Report) -> DoesNotFitError:

@@ -14,7 +14,13 @@ from autofit._base.log import say
 from autofit.api._choice import Choice, PlanSource
 from autofit.api._debugging import raise_at_source, with_checks
 from autofit.api._dispatch import Bound, Dispatcher
-from autofit.api._out_of_memory import explain_failure, is_out_of_memory, may_retry
+from autofit.api._out_of_memory import (
+    explain_failure,
+    explain_host_failure,
+    is_out_of_host_memory,
+    is_out_of_memory,
+    may_retry,
+)
 from autofit.api._summary import in_shardings
 from autofit.capture import Arrangement, Call, Step, traced_with_signature, with_signature
 from autofit.report import Report
@@ -170,6 +176,8 @@ class Wrapper(Generic[P, R]):
     def _tighten(self, call: Call, bound: Bound, report: Report, error: Exception, retries: int) -> None:
         """After the device ran out of memory: takes a smaller plan, or explains the failure."""
         captured = bound.variant.choice.captured
+        if is_out_of_host_memory(error):
+            raise explain_host_failure(captured, report) from error
         failure = explain_failure(captured, call, report)
         if not (
             retries

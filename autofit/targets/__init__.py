@@ -18,7 +18,6 @@ from autofit.targets._host import (
 from autofit.targets._interconnect import Interconnect, interconnect
 from autofit.targets._kernels import Kernels, read_kernels
 from autofit.targets._link import (
-    DEFAULT_HOST_LIMIT,
     DEFAULT_LINK,
     HOST_LIMIT_VARIABLE,
     devices_per_process,
@@ -45,7 +44,6 @@ from autofit.targets._target import Target, resolve
 __all__ = [
     "BACKENDS",
     "DEFAULT_FRACTION",
-    "DEFAULT_HOST_LIMIT",
     "DEFAULT_LINK",
     "FRACTION_VARIABLES",
     "HOST_LIMIT_VARIABLE",

@@ -6,12 +6,14 @@ import os
 import jax
 
 from autofit._base.units import Budget, GiB, format_bytes
+from autofit.targets._flags import is_true
 from autofit.targets._host import host_memory_bytes
 from autofit.targets._target import Target
 
 HOST_LIMIT_VARIABLE = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
-# What XLA pins for a GPU unless that variable is set.
-DEFAULT_HOST_LIMIT = 64 * GiB
+_PREALLOCATE_VARIABLE = "XLA_PJRT_GPU_HOST_MEMORY_PREALLOCATE"
+# What XLA pins for a GPU unless the limit is set: as it is needed, and all at the start.
+_DEFAULT_LIMIT, _DEFAULT_PREALLOCATED = 64 * GiB, 16 * GiB
 # Nominal bytes a second, each way. A device that is not named is taken to have PCIe 4.
 DEFAULT_LINK = 32e9
 _LINKS = {
@@ -48,8 +50,9 @@ def why_not_offload(target: Target) -> str:
 
 def pinned_limit() -> int:
     """What XLA will pin for a GPU in this process. It ignores a setting that is no whole number of GiB."""
-    text = os.environ.get(HOST_LIMIT_VARIABLE, "").strip()
-    return int(text) * GiB if text.isdecimal() else DEFAULT_HOST_LIMIT
+    if (text := os.environ.get(HOST_LIMIT_VARIABLE, "").strip()).isdecimal():
+        return int(text) * GiB
+    return _DEFAULT_PREALLOCATED if is_true(os.environ.get(_PREALLOCATE_VARIABLE)) else _DEFAULT_LIMIT
 
 
 def host_allowance(target: Target, budget: Budget) -> int:
@@ -58,7 +61,7 @@ def host_allowance(target: Target, budget: Budget) -> int:
     if target.platform == "gpu":
         most = min(pinned_limit(), machine) if target.attached else pinned_limit()
     else:  # A TPU sets no limit. An absent one's host is taken to have as much as a GPU may pin.
-        most = machine if target.attached else DEFAULT_HOST_LIMIT
+        most = machine if target.attached else _DEFAULT_LIMIT
     if budget.bytes is None:
         return int(most * (budget.fraction or 1))
     return min(budget.bytes, pinned_limit()) if target.attached and target.platform == "gpu" else budget.bytes
