@@ -7,6 +7,8 @@ plans are then timed afresh, in two passes. The same runs say whether the estima
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+import jax
+
 import autofit
 from bench import expert
 from bench.compiling import cold_plan_cache, compiled_bytes
@@ -15,7 +17,7 @@ from bench.results import MIB, Row
 from bench.settings import Settings, run_here
 from bench.timing import best_seconds, sample_seconds, typical, without_drift
 from bench.tuning import evidence
-from bench.workloads import SMALL
+from bench.workloads import LARGE, SMALL
 
 RECIPES = "Step time of the hand recipes"
 TABLE = "Step time at equal memory"
@@ -65,7 +67,7 @@ def _passes(seconds: Sequence[float]) -> tuple[float, float]:
 
 
 def _compare(settings: Settings, model: str) -> Iterator[Row]:
-    workload = SMALL[model]
+    workload = (SMALL if jax.default_backend() == "cpu" else LARGE)[model]
     shapes = workload.shapes(workload.batch_size)
     hand = {
         recipe: settings.cache.executable(make_step(workload, recipe), shapes)

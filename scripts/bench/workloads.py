@@ -89,7 +89,7 @@ class Workload:
         return batch
 
 
-# Sized for an accelerator. The sections that use these only compile them.
+# Sized for an accelerator.
 LARGE = {
     "vit": Workload(ViT(8, 1024), (384, 384, 3), (), 64),
     "decoder": Workload(Decoder(8, 1024), (1024,), (1024,), 32),
