@@ -80,7 +80,7 @@ def _size(name: str, axes: list[tuple[int, int]], request: Request, settings: Se
 
     def advice(size: int) -> tuple[str, Mapping[str, Any]]:
         where = " and ".join(f"axis {d} of {captured.names[i]}" for i, d in axes[:_MOST_NAMED])
-        more = f" and {len(axes) - _MOST_NAMED} more" * (len(axes) > _MOST_NAMED)
+        more = f" and {len(axes) - _MOST_NAMED} more" if len(axes) > _MOST_NAMED else ""
         return f"Lower the {name.replace('_', ' ')} from {value:,} to {size:,} ({where}{more}).", {}
 
     return Size(name, value, multiple, step_at, advice)

@@ -61,9 +61,9 @@ class Scratch:
                 continue
             is_read, is_there = self._read_at[i] is not None, compat.is_concrete(x) and is_at(x, place)
             if is_there and i not in self._donated:  # The peak counts it, and it is there already.
-                needed -= _device_bytes(x, place) * is_read
+                needed -= _device_bytes(x, place) if is_read else 0
             else:
-                needed += _device_bytes(x, place) * (not is_read)
+                needed += 0 if is_read else _device_bytes(x, place)
                 needed += _device_bytes(x, x.sharding) if compat.is_concrete(x) and not is_there else 0
         free = _free_bytes(step.target, {d for place in self._places for d in place.addressable_devices})
         if needed > free - reserve:

@@ -46,7 +46,8 @@ class Boundary:
         for v, sharding in zip(self._outputs, self._program.results):
             if not _on_host(v, sharding):
                 spare[v.elements, v.dtype] -= 1
-                unshared += [v] * (spare[v.elements, v.dtype] < 0)
+                if spare[v.elements, v.dtype] < 0:
+                    unshared.append(v)
         return unshared
 
     def floor_bytes(self, devices: int) -> int:

@@ -51,7 +51,7 @@ class Probe:
         """Its memory in words. A compile that itself ran out of memory has only a guess for `peak_bytes`."""
         if not self.memory.sized:
             return "the compiler failed" if self.memory.failure else "too large to compile"
-        host = f" + {format_bytes(self.host_bytes)} on the host" * bool(self.host_bytes)
+        host = f" + {format_bytes(self.host_bytes)} on the host" if self.host_bytes else ""
         return format_bytes(self.peak_bytes) + host
 
 

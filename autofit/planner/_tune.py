@@ -137,7 +137,7 @@ def _last_resorts(step: TargetedStep, base: Plan, tried: dict[Plan, Probe]) -> I
         program = step.costing.program
         return [p for p in found if options(p) != options(plan) or program(p) is not program(plan)]
 
-    yield from resorts(base) or [base] * (base not in tried)
+    yield from resorts(base) or ([] if base in tried else [base])
     least = min(tried.values(), key=lambda probe: probe.peak_bytes, default=None)
     if least and least.plan != base and least.peak_bytes > _NEAR_CAPACITY * step.target.capacity_bytes:
         yield from resorts(least.plan)

@@ -64,7 +64,7 @@ class Layerwise(Technique):
 
     def candidates(self, plan: Plan, estimator: Estimator, room: Room) -> Iterable[Plan]:
         new = plan.replace(layerwise=True)
-        return [new] * (estimator.program(new).graph is not estimator.program(plan).graph)
+        return [] if estimator.program(new).graph is estimator.program(plan).graph else [new]
 
     def compiler_options(self, plan: Plan, backend: Backend, program: Program) -> Mapping[str, Any]:
         return backend.update_in_place if overwrites_stacks(program.graph) else {}

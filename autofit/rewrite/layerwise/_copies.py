@@ -67,6 +67,7 @@ def _into_scan(scan: Node, chains: Chains, origins: Collection[Var], enters: Ent
             names = {v: v.like() if i in consts else v.unstacked() for v in values} | {inputs[i]: inner[i]}
             prologue += [node.rewired(names).replace(outputs=[names[node.outputs[0]]]) for node in nodes]
             inputs[i], inner[i] = source, names[source]
-        inside += [inner[i]] * (i in consts and inputs[i] in origins)
+        if i in consts and inputs[i] in origins:
+            inside.append(inner[i])
     body = Graph(inner, [*prologue, *scan.body.nodes], scan.body.outputs) if prologue else scan.body
     return scan.replace(inputs=inputs, body=with_copies_sunk(body, inside, enters) if inside else body)

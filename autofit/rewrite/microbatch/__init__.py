@@ -43,7 +43,7 @@ class Microbatch(Technique):
         return {"microbatches": int(count), "batch_axes": axes, "independent_rows": word}
 
     def describe(self, plan: Plan) -> str:
-        return f"{plan.microbatches} microbatches" + " of independent rows" * plan.independent_rows
+        return f"{plan.microbatches} microbatches" + (" of independent rows" if plan.independent_rows else "")
 
     def candidates(self, plan: Plan, estimator: Estimator, room: Room) -> Iterable[Plan]:
         """The splits met on the way to the coarsest that fits: doubling the count, and then bisecting."""

@@ -57,7 +57,7 @@ def by_array(graph: Graph) -> Graph:
     at: dict[Var, list[Node]] = {}
     for node in late:
         for v in (*node.inputs, *node.outputs):
-            at.setdefault(v, []).extend([node] * bool(v.shape))
+            at.setdefault(v, []).extend([node] if v.shape else [])
     due: dict[Node, int] = {}
     for i, node in reversed(list(enumerate(graph.nodes))):
         if node not in due:

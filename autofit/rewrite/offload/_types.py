@@ -38,7 +38,7 @@ def on_host(graph: Graph, values: Collection[Var], boundary: Collection[Var] = (
 def _taken_along(graph: Graph, values: Iterable[Var], fixed: Collection[Var] = ()) -> Collection[Var]:
     takes: dict[Var, list[Var]] = {}
     for a, b in _joins(graph, frozenset()):
-        takes.setdefault(a, []).extend([b] * (b not in fixed))
+        takes.setdefault(a, []).extend([] if b in fixed else [b])
     return closure(values, lambda v: takes.get(v, ()))
 
 

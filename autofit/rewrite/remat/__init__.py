@@ -102,7 +102,7 @@ class Remat(Technique):
             # The answer is seldom far above the least there is, so climb from there.
             share = _rounded(min(math.sqrt(low * high), _STRIDE * low))
         best = min(e.working for e in found.values()) / start
-        for factor in _SECOND_LOOKS * (not roughly and high > _LEAST_SHARE):
+        for factor in _SECOND_LOOKS if not roughly and high > _LEAST_SHARE else ():
             lean = _with_share(plan, estimator, factor * best)
             if (estimate := estimator.estimate(lean)).seconds <= seconds:
                 found[lean] = estimate

@@ -37,7 +37,8 @@ class Layout:
             sharding = dimensions.sharded(v, is_read_by_model=not is_optimizer)
             if sharding != v.sharding:
                 (self._optimizer if is_optimizer else self._weights)[v] = sharding
-            self._undivided += [v] * (len(sharding) < len(sizes))
+            if len(sharding) < len(sizes):
+                self._undivided.append(v)
 
     def rungs(self) -> list[str]:
         """Those that shard something more than the one before."""
@@ -55,9 +56,9 @@ class Layout:
         if held <= _NAMED_SHARE * sum(v.total_bytes for v in inputs) / self._mesh.size:
             return ""
         v, more = max(self._undivided, key=lambda v: v.bytes), len(self._undivided) - 1
-        name = f"{self._program.arguments[list(inputs).index(v)].name} {v!r}" + f" and {more} more" * bool(
-            more
-        )
+        name = f"{self._program.arguments[list(inputs).index(v)].name} {v!r}"
+        if more:
+            name += f" and {more} more"
         return (
             f"The devices do not divide any usable dimension of {name}, "
             f"so {format_bytes(held)} stays on each. Pad a dimension to a multiple of their number"

@@ -60,7 +60,7 @@ class Tiles(Technique):
 
     def describe(self, plan: Plan) -> str:
         first, *others = (f"{kind} in {count}" for kind, count in plan.tiles)
-        return ", ".join([f"{first} tiles", *others]) + ", none skipped" * (not plan.skip_masked)
+        return ", ".join([f"{first} tiles", *others]) + ("" if plan.skip_masked else ", none skipped")
 
     def candidates(self, plan: Plan, estimator: Estimator, room: Room) -> Iterable[Plan]:
         """From the largest tiles down, to the first that fit. With remat on top, smaller ones may do.
