@@ -23,7 +23,8 @@ _LEAST_SHARE = 0.001
 # The search for the leanest plan raises the share by at most this factor at a time, and stops once it is
 # known to within the second. A rough search stops after one stride.
 _STRIDE, _RESOLUTION = 1.6, 1.05
-# Time is not monotonic in the share, so one slow plan may hide leaner ones. These are shares of the best.
+# Time is not monotonic in the share, so one slow plan may hide leaner ones. These are shares of the best,
+# and are looked at again whenever that improves.
 _SECOND_LOOKS = (0.94, 0.88)
 # A share this near to one that was too slow gives the same graph.
 _SAME_SHARE = 1.02
@@ -101,11 +102,15 @@ class Remat(Technique):
                 low = max(share * _SAME_SHARE, min(estimate.working / start, high))
             # The answer is seldom far above the least there is, so climb from there.
             share = _rounded(min(math.sqrt(low * high), _STRIDE * low))
-        best = min(e.working for e in found.values()) / start
-        for factor in _SECOND_LOOKS if not roughly and high > _LEAST_SHARE else ():
-            lean = _with_share(plan, estimator, factor * best)
-            if (estimate := estimator.estimate(lean)).seconds <= seconds:
-                found[lean] = estimate
+        best = math.inf
+        while (
+            not roughly and high > _LEAST_SHARE and (lower := min(e.working for e in found.values())) < best
+        ):
+            best = lower
+            for factor in _SECOND_LOOKS:
+                lean = _with_share(plan, estimator, factor * best / start)
+                if (estimate := estimator.estimate(lean)).seconds <= seconds:
+                    found[lean] = estimate
         least = min(e.working for e in found.values()) + _SAME_FIXED * found[plan].fixed
         as_lean = [p for p, e in found.items() if e.working <= (1 + _SAME_WORKING) * least]
         return [min(as_lean, key=lambda p: found[p].seconds)]
