@@ -151,6 +151,24 @@ def test_running_out_of_memory_retries_with_a_tighter_plan(earlier_calls, on_res
     assert said("Retrying with a tighter plan") == 1
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        autofit.fit_memory,
+        lambda step: autofit.apply(step, autofit.Plan(remat="max")),
+        lambda step: autofit.fit_memory(step).lower(jnp.ones(2)).compile(),
+    ],
+    ids=["fit_memory", "apply", "ahead of time"],
+)
+def test_a_step_whose_ordered_callback_is_dead_code_can_be_called_again(wrap):
+    def step(x):
+        jax.lax.fori_loop(0, 0, lambda i, _: jax.debug.print("{}", x, ordered=True), None)
+        return x + 1
+
+    wrapped = wrap(jax.jit(step))
+    assert [float(wrapped(jnp.ones(2) * i)[0]) for i in range(3)] == [1, 2, 3]
+
+
 def test_later_calls_are_not_waited_for(fail_calls):
     fitted, x = autofit.fit_memory(jax.jit(jnp.sum)), jnp.ones(2)
     fitted(x), fitted(x)

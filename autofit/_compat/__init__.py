@@ -59,6 +59,7 @@ from autofit._compat._release import (
     untested_note,
 )
 from autofit._compat._stages import (
+    compile_lowered,
     constant_argument_bytes,
     digest,
     ignoring_unusable_donations,
@@ -105,6 +106,7 @@ __all__ = [
     "checks_values",
     "clear_traces",
     "compile_job",
+    "compile_lowered",
     "compiled_stats",
     "compiler_options",
     "computes_on_host",

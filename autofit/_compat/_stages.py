@@ -19,6 +19,19 @@ def constant_argument_bytes(lowered: jax.stages.Lowered) -> int:
     return sum(getattr(value, "nbytes", 0) for value in lowered._lowering.const_args)
 
 
+def compile_lowered(lowered: jax.stages.Lowered, *args: Any, **kwargs: Any) -> jax.stages.Compiled:
+    """`lowered.compile()`, made safe to call twice.
+
+    A step keeps the token of an ordered callback that JAX has dropped as dead code. From the second call on,
+    JAX would then take its fast path, which passes no token.
+    """
+    compiled, given = lowered.compile(*args, **kwargs), lowered._lowering.compile_args
+    if compiled._call is None and given["ordered_effects"] and not given["host_callbacks"]:
+        params = compiled._params
+        compiled._call = lambda *args, **kwargs: jax.stages.Compiled.call(params, *args, **kwargs)[0]  # type: ignore[assignment]
+    return compiled
+
+
 def input_shardings(compiled: Any) -> list[Any]:
     """Each input's sharding, or None if it is not read. The public property fails on a closed-over ref."""
     executable, first = compiled._executable, len(compiled._params.const_args)
@@ -109,7 +122,7 @@ class _Lowered(jax.stages.Lowered):
         self._flat, self._adapter = flat, call
 
     def compile(self, *args: Any, **kwargs: Any) -> jax.stages.Compiled:
-        flat = self._flat.compile(*args, **kwargs)
+        flat = compile_lowered(self._flat, *args, **kwargs)
         compiled = jax.stages.Compiled(
             flat._executable, self._lowering.const_args, self.args_info, self.out_tree
         )

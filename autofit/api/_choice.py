@@ -86,7 +86,7 @@ class Choice:
         if self.executable is None:
             with not_debugging():
                 lowered = self.lower() if self.target.attached else self._local_stages()[1]
-            self.executable = lowered.compile()
+            self.executable = compat.compile_lowered(lowered)
         return self.executable
 
     def _local_stages(self) -> tuple[jax.stages.Traced, jax.stages.Lowered]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from autofit import _compat as compat
 from autofit._base.errors import TargetError
 
 _SIZE = r"(\d+(?:\.\d+)?(?:[KMGTPE]i?)?B?)"
@@ -76,7 +77,7 @@ def measure(
         code and others not at all; here it counts once.
     """
     try:
-        compiled = lowered.compile()
+        compiled = compat.compile_lowered(lowered)
     except jax.errors.JaxRuntimeError as error:
         if memory := parse_rejection(str(error)):
             return memory, None
