@@ -33,7 +33,7 @@ from autofit import Plan
 Result = dict[str, Any]
 # Neither JAX nor XLA gives back all that a compile takes, so a process checks this many programs and ends.
 PROGRAMS_PER_PROCESS = 100
-# For a program whose splits are all refused, so that it is still compiled and checked.
+# For a program whose plans are all refused, so that it is still compiled and checked.
 FALLBACK = Plan(remat="max")
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax.extend.core import check_jaxpr
 
 import autofit
+from autofit.rewrite import offloads
 from programs import _jaxprs
 from programs._build import NUMBERS, arrays, build
 from programs._narrow import NARROW
@@ -62,6 +63,12 @@ def check(program: Program, plans: list[autofit.Plan]) -> list[Outcome]:
             applied, rewritten = _apply(step, plan, args)
         except autofit.CannotSplitError:
             assert plan.microbatches > 1, "Only a split may be refused."
+            outcomes.append(Outcome(refused=True))
+            continue
+        except autofit.InputError as error:
+            is_ordered = any("Ordered" in type(effect).__name__ for effect in original.effects)
+            if not (is_ordered and offloads(plan) and "ordered callback" in str(error)):
+                raise
             outcomes.append(Outcome(refused=True))
             continue
         excuses = set()
