@@ -10,6 +10,7 @@ import pytest
 
 import autofit
 from autofit import graph
+from autofit.rewrite.remat import wide_values
 from autofit.rewrite.tiling import Splitter
 
 PACKAGE = os.path.dirname(autofit.__file__)
@@ -55,7 +56,14 @@ STEPS = {
 }
 
 
-def lines_run(g):
+def split(g):
+    with contextlib.suppress(autofit.CannotSplitError):
+        splitter = Splitter(g)
+        splitter.rows()
+        splitter.split(4)
+
+
+def lines_run(g, work=split):
     count = 0
 
     def each_line(frame, event, arg):
@@ -66,10 +74,7 @@ def lines_run(g):
     before = sys.gettrace()
     sys.settrace(lambda frame, *_: each_line if frame.f_code.co_filename.startswith(PACKAGE) else None)
     try:
-        with contextlib.suppress(autofit.CannotSplitError):
-            splitter = Splitter(g)
-            splitter.rows()
-            splitter.split(4)
+        work(g)
     finally:
         sys.settrace(before)
     return count
@@ -79,6 +84,15 @@ def lines_run(g):
 def test_ten_times_the_step_is_at_most_twelve_times_the_work(name):
     step, weights, size = STEPS[name]
     small, large = (lines_run(graph.trace(step, weights(n), shaped(256, 8))) for n in (size, 10 * size))
+    assert small < large <= 12 * small
+
+
+def test_looking_for_tiles_in_a_loop_over_microbatches_grows_with_its_weights():
+    def sliced(count):
+        weights = [(shaped(1024, 1024), shaped(1024, 1024))] * count
+        return Splitter(graph.trace(jax.grad(deep(jnp.sin)), weights, shaped(4096, 1024))).split(4)
+
+    small, large = (lines_run(sliced(count), wide_values) for count in (4, 40))
     assert small < large <= 12 * small
 
 

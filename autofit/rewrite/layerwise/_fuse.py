@@ -25,9 +25,11 @@ def fused(graph: Graph, aliases: Aliases, only_sums: bool = False) -> Graph:
     """With `only_sums`, a gradient is added to a running sum in its loop, and nothing else moves."""
     graph = graph.with_nodes(_inside(graph, node, aliases, only_sums) for node in graph.nodes)
     # A loop's body is rebuilt when it takes a group in, but keeps the values that it had.
+    makers, readers = graph.producers(), graph.consumers()
     for stacks in [node.scan_outputs(node.outputs)[1] for node in graph.nodes if is_over_layers(node)]:
-        if loop := next((node for node in graph.nodes if not set(stacks).isdisjoint(node.outputs)), None):
-            graph = _with_consumers(graph, loop, aliases, only_sums)
+        loop = next((makers[v] for v in stacks if v in makers), None)
+        if loop and (changed := _with_consumers(graph, loop, readers, aliases, only_sums)) is not graph:
+            graph, makers, readers = changed, changed.producers(), changed.consumers()
     return graph
 
 
@@ -46,14 +48,16 @@ def body_aliases(graph: Graph, node: Node, aliases: Aliases) -> Aliases:
     """Those of a loop's or a `shard_map`'s body, given those of the graph around it."""
     rule = regions.rule(node)
     if rule.is_loop:
-        positions = list(rule.operands(node)[-1])
-        return {i: positions.index(operand) for i, operand in enumerate(rule.carry(node))}
+        positions = {operand: i for i, operand in enumerate(rule.operands(node)[-1])}
+        return {i: positions[operand] for i, operand in enumerate(rule.carry(node))}
     outer = {graph.outputs[o]: graph.inputs[i] for o, i in aliases.items()}
     return {i: node.inputs.index(outer[v]) for i, v in enumerate(node.outputs) if outer.get(v) in node.inputs}
 
 
-def _with_consumers(graph: Graph, loop: Node, aliases: Aliases, only_sums: bool) -> Graph:
-    readers, outputs = graph.consumers(), set(graph.outputs)
+def _with_consumers(
+    graph: Graph, loop: Node, readers: Mapping[Var, list[Node]], aliases: Aliases, only_sums: bool
+) -> Graph:
+    outputs = set(graph.outputs)
     made = [v for v in loop.scan_outputs(loop.outputs)[1] if v not in outputs]
     made = [v for v in made if not any(node.bodies for node in readers[v])]
     if not made:

@@ -8,7 +8,9 @@ as the scores. What follows is linear in it, and narrow at the end. So each trip
     d_table = scatter(total)
 """
 
+import heapq
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -22,6 +24,20 @@ from autofit.rewrite.tiling.wide._regions import in_order
 _ADDS = ("add", "add_any")
 
 
+class _Links(NamedTuple):
+    makers: dict[Var, Node]
+    readers: dict[Var, list[Node]]
+    order: dict[Node, int]
+    outputs: frozenset[Var]
+
+
+@remembered
+def _links(graph: Graph) -> _Links:
+    """Found once, as a loop over microbatches carries a total for every weight."""
+    order = {node: i for i, node in enumerate(graph.nodes)}
+    return _Links(graph.producers(), graph.consumers(), order, frozenset(graph.outputs))
+
+
 @remembered
 def with_narrow_carries(graph: Graph) -> Graph:
     graph = graph.with_nodes(node.map_bodies(with_narrow_carries) for node in graph.nodes)
@@ -33,8 +49,8 @@ def with_narrow_carries(graph: Graph) -> Graph:
 
 
 def _only_adds_to(body: Graph, start: Var, end: Var) -> bool:
-    readers, v = body.consumers(), start
-    while v not in body.outputs and len(readers[v]) == 1:
+    (_, readers, _, outputs), v = _links(body), start
+    while v not in outputs and len(readers[v]) == 1:
         (node,) = readers[v]
         if node.op not in _ADDS or list(node.inputs).count(v) > 1 or len({u.shape for u in node.inputs}) > 1:
             return False
@@ -56,21 +72,29 @@ def _is_linear(node: Node, reached: set[Var], makers: dict[Var, Node]) -> bool:
 
 def _linear_work(graph: Graph, total: Var) -> tuple[list[Node], list[Var]] | None:
     """The nodes that take `total` down to narrow values, if they are linear in it, and those values."""
-    makers, wide, nodes, ends = graph.producers(), {total}, list[Node](), list[Var]()
-    for node in graph.nodes:
-        if not wide.isdisjoint(node.inputs):
-            if not node.repeatable or not _is_linear(node, wide, makers):
-                return None
-            nodes.append(node)
-            wide.update(v for v in node.outputs if WIDER * size(v) > size(total))
-            ends += [v for v in node.outputs if v not in wide]
-    return (nodes, ends) if ends and wide.isdisjoint(graph.outputs) else None
+    makers, readers, order, outputs = _links(graph)
+    wide, nodes, ends = {total}, list[Node](), list[Var]()
+    waiting = [order[node] for node in readers[total]]
+    while waiting:
+        if (node := graph.nodes[heapq.heappop(waiting)]) in nodes[-1:]:
+            continue
+        if not node.repeatable or not _is_linear(node, wide, makers):
+            return None
+        nodes.append(node)
+        for v in node.outputs:
+            if WIDER * size(v) > size(total):
+                wide.add(v)
+                for reader in readers[v]:
+                    heapq.heappush(waiting, order[reader])
+            else:
+                ends.append(v)
+    return (nodes, ends) if ends and wide.isdisjoint(outputs) else None
 
 
 def _pushed(graph: Graph, scan: Node, position: int) -> Graph | None:
     total, body = scan.outputs[position], scan.body
     init, start = (scan.scan_inputs(values)[1][position] for values in (scan.inputs, body.inputs))
-    if not is_zero(init, graph.producers()) or not _only_adds_to(body, start, body.outputs[position]):
+    if not is_zero(init, _links(graph).makers) or not _only_adds_to(body, start, body.outputs[position]):
         return None
     if not (found := _linear_work(graph, total)):
         return None
@@ -78,7 +102,7 @@ def _pushed(graph: Graph, scan: Node, position: int) -> Graph | None:
     made = {total, *(v for node in nodes for v in node.outputs)}
     factors = [v for node in nodes if node.op not in _ADDS for v in node.inputs if v not in made]
     factors = [v for v in dict.fromkeys(factors) if not isinstance(v, Const)]
-    readers = graph.consumers()
+    readers = _links(graph).readers
     later = closure(scan.outputs, lambda v: (u for node in readers[v] for u in node.outputs))
     if any(v in later for v in factors) or any(v in ends for node in nodes for v in node.inputs):
         return None

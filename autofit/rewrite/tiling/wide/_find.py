@@ -105,12 +105,14 @@ class _Neighbours:
         whole = [step for step in self.steps if not can_be_tiled(step.node)]
         fixed = [v for step in whole for v in (*step.inputs, *step.outputs)]
         fixed += [*self.graph.inputs, *self.graph.outputs, *spanning_ties(self.graph)]
+        passed = set[tuple[int, int]]()
 
         def alike(v: Var) -> Iterator[Var]:
             if v not in self.at or size(v) < smallest:
                 return
-            for step in self.touching([v]):
-                if step.node.op not in kinds.PRODUCTS:
+            for i in self.at[v]:
+                if (step := self.steps[i]).node.op not in kinds.PRODUCTS and (i, v.elements) not in passed:
+                    passed.add((i, v.elements))
                     yield from (u for u in (*step.inputs, *step.outputs) if u.elements == v.elements)
 
         return set(closure(fixed, alike))

@@ -91,10 +91,10 @@ class _Recipes:
         self.makers, self.positional = graph.producers(), from_positions(graph)
         self.order = {node: i for i, node in enumerate(graph.nodes)}
 
-    def __call__(self, v: Var, carried: Collection[Var]) -> list[Node]:
-        """The nodes that make `v` from far smaller values, if it is wide beside what a loop carries."""
+    def __call__(self, v: Var, carried: Collection[int]) -> list[Node]:
+        """The nodes that make `v` from far smaller values, if it is wide beside the `carried` sizes."""
         is_mask = v in self.positional and not (v.is_float and v.shape)  # Or what one is built from.
-        beside = max((size(u) for u in carried if size(u) != size(v)), default=0)
+        beside = max((other for other in carried if other != size(v)), default=0)
         if not is_mask and size(v) < max(SMALLEST, WIDER * beside):
             return []
         nodes, stack = set[Node](), [v]
@@ -119,7 +119,7 @@ def _moved(node: Node, recipes: _Recipes) -> Node:
     else:
         return node.map_bodies(with_invariants_inside)
     fixed = [recipes.before_barriers.get(v, v) for v in node.inputs[first : first + count]]
-    carried = regions.rule(node).carried(node)
+    carried = set(map(size, regions.rule(node).carried(node)))
     found = {i: nodes for i, v in enumerate(fixed) if (nodes := recipes(v, carried)) or v.is_literal}
     if found:
         nodes = sorted({n for recipe in found.values() for n in recipe}, key=recipes.order.__getitem__)
