@@ -20,6 +20,8 @@ from autofit.rewrite import Plan, visible_part
 MAX_BATCH = 2**24
 # The search ends once a batch this much larger is known, or predicted, not to fit.
 _TOLERANCE = 0.025
+# In a bracket of up to this many tolerances, the line between its ends is believed, however steep.
+_NARROW = 2
 # The share of the budget that a jump aims for. Just under 1, most jumps land on a fit that ends the search.
 _AIM = 0.993
 # Tiles that do not divide a batch leave a remainder, or take another axis, and either can cost a fifth more
@@ -126,7 +128,7 @@ class BatchSearch:
         budget = self.prober.budget
         best: Probe | None = None
         low, high = 0, math.inf
-        seen: list[tuple[int, float]] = []
+        seen: list[tuple[float, float]] = []
         size, slope = self._line(plan, near)
         batch = self._divisible(self._rounded(near + (_AIM * budget - size) / slope))
         while True:
@@ -148,7 +150,9 @@ class BatchSearch:
                 seen.append((batch, size))
             if best is None and high <= self.multiple:
                 raise self._nothing_fits(step, plan, slowdown)
-            gap = max(self.multiple, _TOLERANCE * low)
+            gap = max(math.ceil(_TOLERANCE * low / self.multiple), 1) * self.multiple
+            if best and high <= low + _NARROW * gap and (over := dict(seen).get(high)):
+                slope = max(slope, (over - best.peak_bytes) / (high - low))
             if best and (
                 high <= low + gap or low == self._rounded(math.inf) or best.peak_bytes + slope * gap > budget
             ):
@@ -156,9 +160,7 @@ class BatchSearch:
             aim = batch + (_AIM * budget - size) / slope
             if best and high < math.inf and (len(seen) >= _JUMPS or not low < aim < high):
                 aim = (low + high) / 2
-            batch = self._rounded(
-                min(max(aim, low + math.ceil(gap / self.multiple) * self.multiple), high - 1)
-            )
+            batch = self._rounded(min(max(aim, low + gap), high - 1))
             batch = self._divisible(max(batch, low + self.multiple), least=low + gap)
 
     def _or_runner_up(self, step: TargetedStep, probe: Probe, slowdown: float) -> Probe:
