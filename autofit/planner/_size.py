@@ -39,6 +39,8 @@ _JUMPS = 4
 _LONGEST_JUMP = 32
 # From this share of the budget up, the parabola is believed when it says that the next size is too large.
 _NEARLY_FULL = 0.95
+# A parabola through points on a line bends by its rounding, and its roots are then far off.
+_NOISE_BYTES = 0.01
 
 
 @dataclasses.dataclass
@@ -219,6 +221,7 @@ def _crossing(known: Mapping[int, float], budget: int, below: int, above: int) -
         return 2 * below or above / 2
     nearest = sorted(known, key=lambda n: (n not in (below, above), abs(known[n] - budget)))[:3]
     curve = np.polynomial.Polynomial.fit(nearest, [known[n] - budget for n in nearest], len(nearest) - 1)
+    curve = curve.trim(_NOISE_BYTES)
     roots = [
         root.real for root in map(complex, curve.roots()) if not root.imag and below <= root.real <= above
     ]
