@@ -9,6 +9,7 @@ from jax.sharding import AxisType, PartitionSpec
 import autofit
 from autofit import Plan, cost, graph
 from autofit.rewrite import rewrite
+from autofit.rewrite.remat import _blocks
 
 
 @pytest.fixture(autouse=True, params=[False, True], ids=["remat2", "remat3"])
@@ -56,6 +57,27 @@ def test_checkpoints_nest_to_go_below_one_per_block():
         cost.REFERENCE.profile(rewrite(traced, Plan(remat=name))).peak for name in ("blocks", "max")
     )
     assert least < 0.7 * blocks
+
+
+def test_a_rerun_is_not_charged_for_what_only_leads_to_its_kept_result():
+    step, args = models.mlp(rows=4096)
+    traced, model = graph.trace(step, *args), cost.REFERENCE
+    forward = _blocks.ForwardPass(traced, model, _blocks.turns(traced, model.profile(traced))[0])
+    block, seconds = forward.blocks[1], forward.chain.seconds
+    whole = sum(model.node_seconds(traced)[block.start : block.stop])
+    assert 0.4 * whole < seconds[1, 1] < 0.6 * whole  # The first of its two products.
+    assert seconds[1, 2] == pytest.approx(whole + seconds[2, 2])
+
+
+def test_a_value_that_one_block_hands_to_the_next_is_not_held_twice():
+    def loss_fn(params, x):
+        for up, down in params:
+            x = jnp.tanh(x @ up[:, :32]) + x @ (up @ down)  # The last product's gradient reads `x` first.
+        return jnp.mean(x**2)
+
+    args = models.mlp(rows=4096)[1]
+    _, after = rewritten(models.descent(loss_fn), args, "max")
+    assert cost.REFERENCE.profile(after).peak < 7 * args[1].nbytes
 
 
 @pytest.mark.parametrize("model", [models.mlp, models.scanned])

@@ -60,7 +60,7 @@ def every_schedule(chain):
             for late, early in itertools.product(of(k, j), of(i, k - 1)):
                 peak, time = (
                     max(chain.crossing[i, k] + late[0], early[0]),
-                    late[1] + early[1] + sum(chain.seconds[i:k]),
+                    late[1] + early[1] + chain.seconds[i, k - 1],
                 )
                 found.append((peak, time, (*late[2], Rerun(i, k - 1), *early[2])))
         return found
@@ -78,7 +78,7 @@ def test_the_schedule_is_the_fastest_of_all_that_fit(seed):
     )
     chain = Chain(
         options=[[Option(k, 0), Option(k - 2, 1)] for k in kept],
-        seconds=list(seconds),
+        seconds=np.triu(np.tile(seconds, (count, 1))).cumsum(axis=1) - random.integers(0, 3, count),
         working=list(kept + random.integers(0, 4, count)),
         crossing=np.triu(np.tile([0, *handed], (count, 1)), 1),
     )

@@ -143,7 +143,6 @@ class ForwardPass:
 
     def _blocks(self, cuts: list[int]) -> list[Block]:
         seconds, outputs = self.cost.node_seconds(self.graph), set(self.graph.outputs)
-        self.seconds = [sum(seconds[a:b]) for a, b in itertools.pairwise(cuts)]
         blocks, due = [], self.turn
         for start, stop in reversed(list(itertools.pairwise(cuts))):
             nodes = self.graph.nodes[start:stop]
@@ -151,8 +150,11 @@ class ForwardPass:
             handed_on = {v for v in made if self.last_forward_use.get(v, 0) >= stop or v in outputs}
             late = [v for node in nodes for v in node.outputs if v in self.first_late_use]
             own = [v for v in late if v not in handed_on and v not in self.free]
-            largest = max((v.bytes for v in own), default=0)
-            major = [v for v in own if v.bytes >= _MINOR_RESIDUAL * largest]
+            # What it is the last to be handed counts too: read before the rerun, the first copy would wait.
+            handed = [v for node in nodes for v in node.inputs if v in self.first_late_use and v not in made]
+            ending = own + [v for v in handed if start <= self.last_forward_use.get(v, -1) < stop]
+            largest = max((v.bytes for v in ending), default=0)
+            major = [v for v in ending if v.bytes >= _MINOR_RESIDUAL * largest]
             due = max(due, min(map(self.first_late_use.__getitem__, major), default=0))
             sizes = Counter({v: self.cost.size(v) for v in made - handed_on if v not in self.free})
             problem = pose(self.graph, slice(start, stop), seconds, own, sizes.__getitem__)
@@ -161,6 +163,25 @@ class ForwardPass:
 
     def options(self, index: int) -> tuple[frozenset[int], ...]:
         return _options(self.blocks[index].problem, self.cost.rates.bandwidth)
+
+    def _rerun_seconds(self) -> np.ndarray:
+        """The time to run each span of blocks again. What leads only to the span's result is left out.
+
+        That result was kept. In a transformer's layer it is the last product, and with tiles the whole MLP.
+        """
+        count, seconds = len(self.blocks), self.cost.node_seconds(self.graph)
+        last_use = {v: i for i, node in enumerate(self.graph.nodes) for v in node.inputs}
+        earliness = [-block.due for block in self.blocks]
+        # For each value, the first block whose backward pass cannot start without it.
+        wanted_by = {v: bisect.bisect_left(earliness, -last_use[v]) for v in self.first_late_use}
+        added = np.zeros((count, count + 1))
+        for index, block in reversed(list(enumerate(self.blocks))):
+            for node, time in reversed(list(zip(block.nodes, seconds[block.start : block.stop]))):
+                first = min((wanted_by.get(v, count) for v in node.outputs), default=count)
+                first = max(first, index)
+                added[index, first] += time
+                wanted_by.update((v, min(wanted_by.get(v, count), first)) for v in node.inputs)
+        return added[::-1, :count].cumsum(axis=0)[::-1].cumsum(axis=1)
 
     @functools.cached_property
     def chain(self) -> Chain:
@@ -198,4 +219,4 @@ class ForwardPass:
             working.append(
                 int(max(rest[block.due : until].max(initial=0), rest[block.start : block.stop].max()))
             )
-        return Chain(options, self.seconds, working, crossing)
+        return Chain(options, self._rerun_seconds(), working, crossing)

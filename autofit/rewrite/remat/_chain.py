@@ -40,13 +40,13 @@ class Chain:
 
     Attributes:
       options: What the block may keep, and the time to make up the rest. The first keeps everything.
-      seconds: The time of its forward pass.
+      seconds: `seconds[i, j]` is the time to run blocks `i..j` again, as far as their backward passes need.
       working: The memory that its backward pass needs, besides what earlier blocks keep.
       crossing: `crossing[i, k]` is the size of what blocks `i..k-1` hand to block `k` and later ones.
     """
 
     options: Sequence[Sequence[Option]]
-    seconds: Sequence[float]
+    seconds: np.ndarray
     working: Sequence[int]
     crossing: np.ndarray
 
@@ -57,7 +57,6 @@ class Schedules:
     def __init__(self, chain: Chain, top: int, slots: int = _SLOTS) -> None:
         self.chain, self.slots, self.slot = chain, slots, max(top / slots, 1)
         count = len(chain.seconds)
-        self.before = np.concatenate([[0], np.cumsum(chain.seconds)])
         # The left half is padding, so that spending more memory than there is reads infinity.
         self.table = np.full((count, count, 2 * slots + 2), np.inf, np.float32)
         self.shifted = np.lib.stride_tricks.sliding_window_view(self.table, slots + 1, axis=2)
@@ -79,12 +78,12 @@ class Schedules:
         sizes, times = np.array(chain.options[i]).T
         keep = self.shifted[i + 1, j, self._start(sizes)] + times[:, None] + self.shifted[i, i, -1]
         cuts = np.arange(i + 1, j + 1)
-        again = self.table[i, i:j, self.slots + 1 :] + (self.before[cuts] - self.before[i])[:, None]
+        again = self.table[i, i:j, self.slots + 1 :] + chain.seconds[i, i:j, None]
         return np.concatenate([keep, self.shifted[cuts, j, self._start(chain.crossing[i, cuts])] + again])
 
     def least_bytes(self) -> float:
         """The lowest limit that has a schedule worth running, or infinity."""
-        usable = np.flatnonzero(self.shifted[0, -1, -1] <= _MOST_REPEATS * self.before[-1])
+        usable = np.flatnonzero(self.shifted[0, -1, -1] <= _MOST_REPEATS * self.chain.seconds[0, -1])
         return usable[0] * self.slot if usable.size else np.inf
 
     def reruns(self, limit: float) -> list[Rerun]:
