@@ -1,17 +1,20 @@
 import concurrent.futures
 import dataclasses
+import math
 import pathlib
 
 import jax
 import jax.numpy as jnp
 import models
 import pytest
+import wide_models
 from helpers import compiled_bytes
 
 import autofit
 from autofit import Plan, cost, graph
 from autofit.planner import Goal, _cache, _costing, _prober, _propose
 from autofit.rewrite import Rewriter
+from autofit.rewrite.tiles import Tiles
 
 MIB = 2**20
 
@@ -60,6 +63,14 @@ def test_remat_is_tried_on_a_coarse_split_where_it_saves_much():
     least = costing.estimate(Plan(remat="max", tiles=())).working
     plan = _propose.ranked(costing, Goal((Plan(),), whole_batch=False), lambda _: 0.6 * least)[0]
     assert plan.microbatches == 2 and plan.remat
+
+
+def test_the_next_fastest_split_is_tried_when_remat_leaves_one_too_large():
+    step, args = models.transformer(rows=32, length=128, depth=4, width=64)
+    costing = _costing.Costing(Rewriter(graph.Program.of(graph.trace(step, *args))), cost.REFERENCE, {})
+    room = 0.12 * costing.estimate(Plan()).working
+    plan = _propose.ranked(costing, Goal((Plan(),), whole_batch=False), lambda _: room)[0]
+    assert plan.microbatches == 2 and plan.remat and costing.estimate(plan).working <= room
 
 
 def test_a_step_that_cannot_be_split_gets_remat():
@@ -162,6 +173,20 @@ def test_the_leanest_plan_skips_no_tiles_where_bands_would_hold_more():
     lean = _propose.leanest(costing, Plan(), slowdown=10)
     assert lean.tiles and not lean.skip_masked
     assert costing.estimate(lean).working < costing.estimate(lean.replace(skip_masked=True)).working
+
+
+def test_two_small_sizes_of_tile_are_offered_when_the_smallest_leaves_remat_no_time():
+    step, args = wide_models.flax_attention()
+    costing = _costing.Costing(Rewriter(graph.Program.of(graph.trace(step, *args))), cost.REFERENCE, {})
+
+    def counts(seconds):
+        return {
+            dict(p.tiles)["attention"] for p in Tiles().leanest(Plan(), costing, seconds, False) if p.tiles
+        }
+
+    finest = max(counts(math.inf))
+    seconds = costing.estimate(Plan(tiles={"attention": finest})).seconds
+    assert counts(1.1 * seconds) >= {finest // 2, finest // 4} and finest not in counts(1.1 * seconds)
 
 
 def test_the_runner_up_wins_where_the_leanest_plan_compiles_badly(config, monkeypatch):

@@ -16,7 +16,8 @@ _VISIBLE_GAIN = 1.05
 _LEAST_GAIN = 1.01
 # Where the smallest plan is wanted, twice the time is worth 3.5% of the memory: that is this power of 2.
 _TIME_AGAINST_SIZE = 0.05
-# Besides the base, a technique is tried on top of this many of the smallest plans that are still too large.
+# Besides the base, a technique is tried on top of this many of the smallest plans that are still too large,
+# and at most as many of the fastest.
 _PARENTS = 3
 # A plan is built on only if it left less than this share of the working memory.
 _SAVING = 0.97
@@ -97,18 +98,28 @@ def _candidates(costing: Costing, goal: Goal, base: Plan, room: Room) -> Iterato
     def working(plan: Plan) -> int:
         return costing.estimate(plan).working
 
+    def fits(plan: Plan) -> bool:
+        return working(plan) <= room(plan)
+
     def parents(too_large: list[Plan], children: dict[Plan, list[Plan]]) -> Iterator[Plan]:
-        """The smallest, the base, and the fastest that would fit if it shrank as much as the base did."""
+        """The smallest, the base, and the fastest that would fit if it shrank as much as the base did.
+
+        A smaller plan often shrinks by less, and then the next fastest is tried.
+        """
         too_large = sorted(too_large, key=working)
         yield from (*too_large[:_PARENTS], base)
         least = min(children.get(base, ()), key=working, default=base)
-        if working(least) > room(least):
-            enough = [p for p in too_large if working(p) * working(least) <= room(p) * working(base)]
-            fastest = sorted(enough, key=lambda plan: costing.estimate(plan).seconds)[:1]
-            yield from (plan for plan in fastest if plan not in too_large[:_PARENTS])
+        if fits(least):
+            return
+        enough = [p for p in too_large if working(p) * working(least) <= room(p) * working(base)]
+        for parent in sorted(enough, key=lambda plan: costing.estimate(plan).seconds)[:_PARENTS]:
+            if parent not in children:
+                yield parent
+            if any(map(fits, children.get(parent, ()))):
+                return
 
     yield base
-    if working(base) <= room(base):
+    if fits(base):
         return
     fastest, too_large = math.inf, list[Plan]()
     for technique in exact_techniques(goal.whole_batch):
@@ -119,7 +130,7 @@ def _candidates(costing: Costing, goal: Goal, base: Plan, room: Room) -> Iterato
                 continue
             children[parent] = list(technique.candidates(parent, costing, room))
             for plan in children[parent]:
-                if working(plan) <= room(plan):
+                if fits(plan):
                     fastest = min(fastest, costing.estimate(plan).seconds)
                 elif working(plan) < _SAVING * working(parent):
                     too_large.append(plan)

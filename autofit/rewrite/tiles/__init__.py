@@ -13,8 +13,8 @@ from autofit.rewrite._technique import Estimator, Room, Technique, register
 from autofit.rewrite.remat import tiled, wide_values
 from autofit.rewrite.tiling import wide
 
-# Under a limit on time, tiles are these many times the smallest size. The last halvings save little.
-_LARGE, _SMALL = 8, 4
+# Under a limit on time, tiles are these many times the smallest size. The last halving saves little.
+_LARGE, _SMALL = 8, (4, 2)
 # Tiles that take no more than this share of the limit leave remat all the time that it needs.
 _TIME_TO_SPARE = 0.8
 # XLA copies the edges of a loop around convolutions into its own layout, which no estimate sees. That undoes
@@ -85,7 +85,7 @@ class Tiles(Technique):
         """Tiles show their worth only once remat has dropped the rest, and they take time that it could use.
 
         So it is offered large tiles of all but the hidden layers, which cost the most to make again. Then
-        small tiles of everything, or the smallest if they leave time to spare. Then those with none
+        two small sizes of everything, or the smallest if it leaves time to spare, each also with none
         skipped, since bands hold copies of their keys. Then no tiles.
         """
         graph = self.given_graph(plan, estimator)
@@ -97,17 +97,19 @@ class Tiles(Technique):
         def cut(size: int, without: str = "") -> Plan:
             return plan.replace(tiles={k: math.ceil(n / size) for k, n in finest.items() if k != without})
 
+        def time(plan: Plan) -> float:
+            return estimator.estimate(plan).seconds
+
         def offers() -> Iterator[Plan]:
             yield cut(_LARGE, without=wide.HIDDEN)
-            small = cut(1 if estimator.estimate(cut(1)).seconds <= _TIME_TO_SPARE * seconds else _SMALL)
-            yield small
-            if wide.ATTENTION in finest:
+            for small in map(cut, _SMALL if time(cut(1)) > _TIME_TO_SPARE * seconds else [1]):
+                yield small
                 unskipped = small.replace(skip_masked=False)
-                if estimator.estimate(unskipped) != estimator.estimate(small):
+                if wide.ATTENTION in finest and estimator.estimate(unskipped) != estimator.estimate(small):
                     yield unskipped
 
         changing = (p for p in offers() if estimator.estimate(p) != estimator.estimate(plan))
-        useful = (p for p in changing if estimator.estimate(p).seconds <= seconds)
+        useful = (p for p in changing if time(p) <= seconds)
         return itertools.islice(itertools.chain(useful, [plan]), 1 if roughly else None)
 
     def least_slowdown(self, program: Program) -> float:
