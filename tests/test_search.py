@@ -11,7 +11,7 @@ from helpers import assert_same, compiled_bytes
 
 import autofit
 from autofit import Plan, targets
-from autofit.planner import _prober
+from autofit.planner import _batch, _prober
 
 CONFIGS = pathlib.Path(__file__).parents[1] / "configs"
 
@@ -76,6 +76,21 @@ def test_the_largest_batch(config):
     assert compiled_bytes(autofit.apply(plain["train_step"], report.plan), *larger) > report.budget_bytes
     assert autofit.search(config, batch_size="max").compiles == 0
     assert autofit.search(config, batch_size="max", max_slowdown=1).batch_size < report.batch_size
+
+
+def test_the_plan_is_chosen_near_the_largest_batch_when_the_first_guess_falls_short(config, monkeypatch):
+    edit(config, "batch_size = 2048", "batch_size = 8")
+    edit(config, "DEPTH = 6", "DEPTH = 16")
+    plan_at, chosen_at = _batch.BatchSearch.plan_at, []
+
+    def timid_at_first(self, base, slowdown, batch, roughly=False):
+        if not roughly:
+            chosen_at.append(batch)
+        return base if batch == self.start else plan_at(self, base, slowdown, batch, roughly)
+
+    monkeypatch.setattr(_batch.BatchSearch, "plan_at", timid_at_first)
+    report = autofit.search(config, batch_size="max")
+    assert report.batch_size / 2 < chosen_at[0] < 2 * report.batch_size
 
 
 def test_throughput_is_measured_on_request(config):

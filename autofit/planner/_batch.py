@@ -33,6 +33,8 @@ _DISAPPOINTING = 1.1
 _JUMPS = 5
 # A plan, or a slope between two compiles, still holds at up to this factor from where it was found.
 _REACH = 2
+# Rough plans are made at up to this many batch sizes, to come within that reach of the answer.
+_GUESSES = 2
 # However much of the untouched step does not grow, this share of a plan's working memory is taken to.
 _LEAST_GROWING = 1 / 4
 # Bytes and seconds for each example, for a step that does not grow at all.
@@ -119,11 +121,18 @@ class BatchSearch:
             probe = self.prober.probe(self.step_at(real), probe.plan)
         return probe if probe.fits else self._largest(base, slowdown)
 
-    def _largest(self, base: Plan, slowdown: float | None) -> Probe:
+    def _near_the_answer(self, base: Plan, slowdown: float | None) -> int:
+        """The batch to choose a plan at. At a small one tiles cost more, and the first guess falls short."""
         near = self.start
-        guess = self.estimated_row("", self.plan_at(base, slowdown, near, roughly=True), near)
-        if guess and not 1 / _REACH <= guess.batch_size / near <= _REACH:
+        for _ in range(_GUESSES):
+            guess = self.estimated_row("", self.plan_at(base, slowdown, near, roughly=True), near)
+            if not guess or 1 / _REACH <= guess.batch_size / near <= _REACH:
+                break
             near = self._divisible(guess.batch_size)
+        return near
+
+    def _largest(self, base: Plan, slowdown: float | None) -> Probe:
+        near = self._near_the_answer(base, slowdown)
         plan = self.plan_at(base, slowdown, near)
         budget = self.prober.budget
         best: Probe | None = None
