@@ -30,7 +30,7 @@ _BLIND_AIM, _AIM = 0.97, 0.995
 # From the second miss on, each lowers the aim by this factor.
 _CAUTION = 0.97
 # After this many compiles, another must promise a size that is larger by the factor.
-_FEW_COMPILES, _WORTHWHILE_GROWTH = 5, 1.05
+_FEW_COMPILES, _WORTHWHILE_GROWTH = 4, 1.05
 # A last compile, of a roomier plan at the size found, must promise to be this much faster.
 _WORTHWHILE_SPEEDUP = 1.02
 # The parabola is followed this many times in a row, and then the search bisects.
