@@ -57,6 +57,15 @@ def test_a_splittable_step_is_split_in_three_compiles_or_fewer():
     assert report.flops < 1.05 * report.untouched_flops
 
 
+@pytest.mark.parametrize(("over", "is_compiled"), [(1.5, True), (2, False)])
+def test_the_untouched_step_is_compiled_first_unless_it_is_far_too_large(over, is_compiled):
+    step, args = models.mlp(rows=4096)
+    costing = _costing.Costing(Rewriter(graph.Program.of(graph.trace(step, *args))), cost.REFERENCE, {})
+    fixed, working, _ = costing.estimate(Plan())
+    report = tune((step, args), int(fixed + working / over))
+    assert (report.probes[0].plan == Plan()) == is_compiled
+
+
 def test_remat_is_tried_on_a_coarse_split_where_it_saves_much():
     step, args = models.scanned(depth=64, rows=16384)
     costing = _costing.Costing(Rewriter(graph.Program.of(graph.trace(step, *args))), cost.REFERENCE, {})

@@ -13,7 +13,8 @@ from autofit.planner._step import TargetedStep
 from autofit.rewrite import TECHNIQUES, Plan, Room
 
 # The untouched step is compiled first unless its estimate is too high for even this much error to save it.
-_DOUBT, _DOUBT_WHEN_CORRECTED = 2.5, 1.3
+# The worst overestimate known is 1.4x, on a GAN with a gradient penalty.
+_DOUBT, _DOUBT_WHEN_CORRECTED = 1.75, 1.3
 # The share of the room to aim for, before and after a compile has corrected the estimates.
 _BLIND_AIM, _AIM = 0.95, 0.985
 # Compiled memory falls more slowly than its estimate, and not steadily. So from the second miss on, the next
