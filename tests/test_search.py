@@ -93,6 +93,20 @@ def test_the_plan_is_chosen_near_the_largest_batch_when_the_first_guess_falls_sh
     assert report.batch_size / 2 < chosen_at[0] < 2 * report.batch_size
 
 
+def test_the_frontier_tries_the_chosen_cuts_where_a_rough_plan_falls_short(config, monkeypatch):
+    edit(config, "DEPTH = 6", "DEPTH = 16")
+    plan_at = _batch.BatchSearch.plan_at
+
+    def useless_for_bf16(self, base, slowdown, batch, roughly=False):
+        return base if base.bf16 else plan_at(self, base, slowdown, batch, roughly)
+
+    monkeypatch.setattr(_batch.BatchSearch, "plan_at", useless_for_bf16)
+    report = autofit.search(config, batch_size="max", max_slowdown=10)
+    rows = {row.label: row for row in report.frontier}
+    assert report.plan.remat and rows["bf16 + remat"].plan == report.plan.replace(bf16=True)
+    assert rows["bf16 + remat"].batch_size > rows["bf16"].batch_size
+
+
 def test_throughput_is_measured_on_request(config):
     report = autofit.search(config, batch_size="max", objective="throughput", measure=True)
     measured = [row for row in report.frontier if row.measured]

@@ -111,7 +111,7 @@ class Search:
         best, labels = max(found, key=merit), [way.label for way in ways]
         self._on_answer(found[best])
         rest = [way for way in ways if way.label not in {row.label for row in found}]
-        rows = [*found, *self._estimated(rest, best.batch_size)]
+        rows = [*found, *self._estimated(rest, best.batch_size, best.plan)]
         return found[best], sorted(rows, key=lambda row: labels.index(row.label))
 
     def _ways(self, light: bool) -> list[_Way]:
@@ -134,7 +134,7 @@ class Search:
         others = ladder(costing, self.goal, base) if every else [base]
         return [*(rung for rung in others if rung != leanest), leanest]
 
-    def _estimated(self, ways: list[_Way], near: int) -> list[Row]:
+    def _estimated(self, ways: list[_Way], near: int, chosen: Plan | None = None) -> list[Row]:
         """The rows are cached. They follow from the step, and from the compile that was chosen."""
         batches, step = self.batches, self.batches.step_at(near)
         seen = [
@@ -150,13 +150,24 @@ class Search:
             self.prober.budget,
             ways,
             seen,
+            chosen,
         )
         if (stored := _cache.load(key)) is not None:
             return [Row(label, Plan.from_dict(plan), *figures) for label, plan, *figures in stored]
-        plans = {way.label: batches.plan_at(way.base, way.slowdown, near, roughly=True) for way in ways}
-        rows = [row for label, plan in plans.items() if (row := batches.estimated_row(label, plan, near))]
+        rows = [row for way in ways if (row := self._row(way, near, chosen))]
         _cache.store(key, [(row.label, row.plan.to_dict(), *row[2:]) for row in rows])
         return rows
+
+    def _row(self, way: _Way, near: int, chosen: Plan | None) -> Row | None:
+        """A rough plan can fall far short of a full search's, so `chosen`'s cuts are tried too."""
+        batches = self.batches
+        plans = [batches.plan_at(way.base, way.slowdown, near, roughly=True)]
+        if chosen and way.slowdown:
+            names = (name for t in exact_techniques(whole_batch=True) for name in t.defaults)
+            alike = way.base.replace(**{name: getattr(chosen, name) for name in names})
+            plans += [alike] if batches.step_at(near).costing.is_within(alike, way.slowdown) else []
+        rows = (batches.estimated_row(way.label, plan, near) for plan in plans)
+        return max(filter(None, rows), key=lambda row: row.batch_size, default=None)
 
     def _timed(self, row: Row) -> Row:
         if self.timer is None:
