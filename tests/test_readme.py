@@ -1,6 +1,7 @@
 """The README's examples, and the scripts that the manual points to."""
 
 import json
+import os
 import pathlib
 import re
 import shlex
@@ -14,9 +15,9 @@ README = (ROOT / "README.md").read_text()
 
 
 def script(name, *argv):
-    done = subprocess.run(
-        [sys.executable, ROOT / "scripts" / name, *map(str, argv)], capture_output=True, text=True
-    )
+    command = [sys.executable, ROOT / "scripts" / name, *map(str, argv)]
+    quick = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, env=quick)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
