@@ -4,11 +4,15 @@ import json
 
 import jax
 import jax.numpy as jnp
+import models
 import pytest
+from helpers import compiled_bytes
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from steps import finish, start_python
 
-from autofit import targets
+import autofit
+from autofit import Plan, graph, targets
+from autofit.rewrite import Rewriter
 
 PASSES = "xla_disable_hlo_passes"
 OFFLOADING = "xla_gpu_enable_host_memory_offloading"
@@ -45,6 +49,22 @@ def test_the_flag_is_left_alone_unless_an_option_would_replace_it(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", f"--{PASSES}=cse")
     assert targets.merged_options({"a": 1}, {}) == {"a": 1}
     assert targets.merged_options({PASSES: "dce"}) == {PASSES: "cse,dce"}
+
+
+def test_a_tiled_step_gets_the_cpus_lean_scheduler_unless_the_user_chose_one(monkeypatch):
+    name, users = "xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_CONCURRENCY_OPTIMIZED"
+    step, args = models.mlp(rows=4096)
+    plan = Plan(remat=0.4, tiles={"hidden layers": 4})
+    chosen = jax.jit(step, compiler_options={name: users})
+    lean, wide = (compiled_bytes(autofit.apply(each, plan), *args) for each in (step, chosen))
+    assert lean < 0.6 * wide
+
+    rewriter = Rewriter(graph.Program.of(graph.trace(step, *args)))
+    assert name in rewriter.compiler_options(plan, "cpu")
+    assert name not in rewriter.compiler_options(plan, "gpu")
+    assert name not in rewriter.compiler_options(plan.replace(tiles=()), "cpu")
+    monkeypatch.setenv("XLA_FLAGS", f"--{name}={users}")
+    assert name not in rewriter.compiler_options(plan, "cpu")
 
 
 def test_jaxs_own_switch_for_the_remat_pass_is_kept(configure):

@@ -5,7 +5,13 @@ from autofit.targets._apart import measure_apart
 from autofit.targets._backends import BACKENDS, Backend
 from autofit.targets._catalog import CatalogRow, catalog
 from autofit.targets._compilers import Compiler, cuda_compiler, tpu_compiler
-from autofit.targets._flags import flag_value, merged_options, probing_options, relies_on_xla_remat
+from autofit.targets._flags import (
+    flag_value,
+    merged_options,
+    probing_options,
+    relies_on_xla_remat,
+    unless_flagged,
+)
 from autofit.targets._host import (
     Card,
     CardUser,
@@ -87,6 +93,7 @@ __all__ = [
     "relies_on_xla_remat",
     "resolve",
     "tpu_compiler",
+    "unless_flagged",
     "usable",
     "why_not_offload",
 ]

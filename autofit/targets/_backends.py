@@ -11,6 +11,8 @@ class Backend(NamedTuple):
 
     Attributes:
       keep_barriers: Compiler options without which XLA drops barriers, and merges or fuses through them.
+      fill_late: Those without which it fills the result buffers of all loops as the step starts. A step
+        with few loops is better off without them: they put each weight's gradient off.
       keep_casts: Those without which it cancels a cast down with the cast back up.
       update_in_place: Those without which it copies a stack that a loop reads and writes a layer at a time.
       only_store_on_host: Those without which it quietly does arithmetic there too, where it should fail.
@@ -23,6 +25,7 @@ class Backend(NamedTuple):
     """
 
     keep_barriers: Mapping[str, Any] = {}
+    fill_late: Mapping[str, Any] = {}
     keep_casts: Mapping[str, Any] = {}
     update_in_place: Mapping[str, Any] = {}
     only_store_on_host: Mapping[str, Any] = {}
@@ -45,6 +48,7 @@ _REGION_ANALYSIS = {
 BACKENDS = {
     "cpu": Backend(
         keep_barriers=compat.CPU_KEEP_BARRIERS,
+        fill_late={"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
         keep_casts=_NO_EXCESS_PRECISION,
         update_in_place=_REGION_ANALYSIS,
         has_mixed_dots=compat.CPU_HAS_MIXED_DOTS,

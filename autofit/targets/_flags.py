@@ -63,6 +63,11 @@ def merged_options(*options: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
+def unless_flagged(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns those of `options` that the user has not set in `XLA_FLAGS`."""
+    return {name: value for name, value in options.items() if flag_value(name) is None}
+
+
 def relies_on_xla_remat(options: Mapping[str, Any]) -> bool:
     """Returns whether the user's settings need XLA's own rematerialization pass to be left on.
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from autofit import targets
 from autofit._base.checks import is_integer, suggestion
 from autofit._base.errors import InputError
 from autofit.graph import Program
@@ -111,6 +112,9 @@ class Tiles(Technique):
         changing = (p for p in offers() if estimator.estimate(p) != estimator.estimate(plan))
         useful = (p for p in changing if time(p) <= seconds)
         return itertools.islice(itertools.chain(useful, [plan]), 1 if roughly else None)
+
+    def compiler_options(self, plan: Plan, backend: targets.Backend, program: Program) -> Mapping[str, Any]:
+        return targets.unless_flagged(backend.fill_late) if self.is_on(plan) else {}
 
     def least_slowdown(self, program: Program) -> float:
         return 0.5  # Skipping can spare no more than half of causal attention.
