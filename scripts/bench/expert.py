@@ -30,9 +30,9 @@ def rivals(workload: Workload) -> list[Recipe]:
     if chunks != Chunks():
         recipes += [Recipe(chunks=chunks), Recipe(PER_BLOCK.policy, chunks=chunks)]
     if workload.splittable:
-        recipes += [Recipe(slices=slices, in_place=True) for slices in (2, 4, 8, 16)]
+        for policy in (None, *POLICIES):
+            recipes += [Recipe(policy, slices, in_place=True) for slices in (2, 4, 8, 16)]
         recipes += [Recipe(slices=4), Recipe(slices=16, optax_microbatch=True)]
-        recipes += [Recipe(PER_BLOCK.policy, slices, in_place=True) for slices in (4, 16)]
         if chunks != Chunks():
             recipes += [Recipe(slices=slices, chunks=chunks, in_place=True) for slices in (2, 8)]
     return recipes
