@@ -82,6 +82,16 @@ def test_the_next_fastest_split_is_tried_when_remat_leaves_one_too_large():
     assert plan.microbatches == 2 and plan.remat and costing.estimate(plan).working <= room
 
 
+def test_a_coarse_split_is_tried_with_remat_where_remat_alone_only_just_fits():
+    step, args = models.transformer(rows=64, length=512, depth=4, width=256)
+    costing = _costing.Costing(Rewriter(graph.Program.of(graph.trace(step, *args))), cost.REFERENCE, {})
+    room = 0.24 * costing.estimate(Plan()).working
+    plans = _propose.ranked(costing, Goal((Plan(),), whole_batch=False), lambda _: room)
+    fitting = [plan for plan in plans if costing.estimate(plan).working <= room]
+    assert any(plan.microbatches == 1 and not plan.tiles for plan in fitting)
+    assert fitting[0].microbatches == 2 and fitting[0].remat
+
+
 def test_a_step_that_cannot_be_split_gets_remat():
     def loss_fn(params, x):
         for up, down in params:

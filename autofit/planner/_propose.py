@@ -109,8 +109,6 @@ def _candidates(costing: Costing, goal: Goal, base: Plan, room: Room) -> Iterato
         too_large = sorted(too_large, key=working)
         yield from (*too_large[:_PARENTS], base)
         least = min(children.get(base, ()), key=working, default=base)
-        if fits(least):
-            return
         enough = [p for p in too_large if working(p) * working(least) <= room(p) * working(base)]
         for parent in sorted(enough, key=lambda plan: costing.estimate(plan).seconds)[:_PARENTS]:
             if parent not in children:
