@@ -25,6 +25,8 @@ Progress = Callable[[Plan, TargetedStep, Probe | None], None]
 _OVER_WHEN_UNSIZED = 1.25
 # However small the temporaries compile to, the next plan is not believed to take under this share.
 _LEAST_CORRECTION = 0.05
+# No published step's time is corrected by more than 1.41x. What is over this is put down to the plan itself.
+_MOST_SHARED_CORRECTION = 1.5
 
 
 @dataclasses.dataclass
@@ -86,6 +88,7 @@ class Prober:
         alike = [probe for probe in known if set(in_use(probe.plan)) <= set(in_use(plan))]
         alike.sort(key=lambda probe: (probe.plan != plan, -len(in_use(probe.plan))))
         factor = min((probe.seconds / probe.model_seconds for probe in alike[:1] or known), default=1.0)
+        factor = factor if alike else min(factor, _MOST_SHARED_CORRECTION)
         return factor * step.costing.estimate(plan).seconds
 
     def room(self, step: TargetedStep, aim: float = 1.0) -> Room:
