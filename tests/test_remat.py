@@ -72,7 +72,7 @@ def test_a_rerun_is_not_charged_for_what_only_leads_to_its_kept_result():
 def test_a_value_that_one_block_hands_to_the_next_is_not_held_twice():
     def loss_fn(params, x):
         for up, down in params:
-            x = jnp.tanh(x @ up[:, :32]) + x @ (up @ down)  # The last product's gradient reads `x` first.
+            x = jnp.sin(x @ up[:, :32]) + x @ (up @ down)  # The last product's gradient reads `x` first.
         return jnp.mean(x**2)
 
     args = models.mlp(rows=4096)[1]
