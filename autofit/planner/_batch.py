@@ -28,7 +28,8 @@ _AIM = 0.993
 # memory. So a batch may be rounded down to this share of itself, to have a divisor near each of these counts.
 _ROUNDING, _COUNTS = 0.985, (2, 4, 8, 16, 32, 64, 128)
 # If the first plan's temporaries compile to this many times the runner-up's estimate, that is compiled too.
-_DISAPPOINTING = 1.1
+# The runner-up is itself likely to compile a tenth over, and must still gain 5% to be worth a compile.
+_DISAPPOINTING = 1.1 * 1.05
 # After this many compiles it bisects.
 _JUMPS = 5
 # A plan, or a slope between two compiles, still holds at up to this factor from where it was found.
