@@ -19,7 +19,7 @@ GROWTH = 10
 # The planner is asked for this share of the untouched step's working memory, which takes every technique.
 _SHARE = 0.2
 # A run is repeated until this many seconds are spent, and the fastest counts.
-_SECONDS = 5
+_SECONDS = 20
 
 Case = tuple[Callable[..., Any], Any]
 
