@@ -183,9 +183,8 @@ def test_a_stopped_search_resumes_from_its_probes(config, command, monkeypatch, 
         return measure(lowered, **options)
 
     monkeypatch.setattr(_prober, "measure", failing)
-    stopped = command(
-        "search", config, "--budget", "7MiB"
-    )  # Near enough to compile the untouched step first.
+    # The budget is near enough for the untouched step to be compiled first, so there is a second compile.
+    stopped = command("search", config, "--budget", "7MiB")
     assert stopped[0] == code and message in stopped[2] and "Traceback" not in stopped[2]
     assert not (config.parent / "config_tuned.py").exists()
     probes = json.loads(command("search", config, "--budget", "7MiB", "--json")[1])["probes"]
