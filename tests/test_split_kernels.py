@@ -230,7 +230,7 @@ def test_a_kernel_under_an_automatic_mesh_keeps_its_values():
 
 def test_flash_attention_and_its_gradient_run_on_slices(monkeypatch):
     """Two blocks of keys, so that the kernels carry scratch from step to step."""
-    monkeypatch.setattr(pl, "pallas_call", functools.partial(pl.pallas_call, interpret=True))
+    monkeypatch.setattr(flash_attention.pl, "pallas_call", functools.partial(pl.pallas_call, interpret=True))
 
     def loss(w, x):
         q = jnp.tanh(x @ w)[:, None]
