@@ -117,6 +117,18 @@ def test_precision():
     assert tune(model, "1GiB", precision="bf16").plan == Plan(bf16=True)
 
 
+def test_allowed_bf16_is_compiled_before_a_refusal(monkeypatch):
+    """The peak is in the update, so the estimates show no gain from bf16."""
+
+    def step(w, x):
+        return jnp.linalg.inv(w + jax.grad(lambda w: jnp.tanh(x @ w).sum())(w))
+
+    args = jnp.eye(256), jnp.ones((1, 256))
+    budget = compiled_bytes(jax.jit(step), *args) + MIB
+    distort(monkeypatch, lambda size, lowered: size if "bf16" in lowered.as_text() else size + 8 * MIB)
+    assert tune((step, args), budget, precision="allow-bf16").plan.bf16
+
+
 def test_a_refusal_gives_the_least_memory_its_cause_and_remedies():
     step, args = models.scanned(depth=2, rows=1, width=256)
     floor = 2 * sum(x.nbytes for x in jax.tree.leaves(args))

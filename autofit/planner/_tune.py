@@ -10,7 +10,7 @@ from autofit.planner._propose import handicap, ranked
 from autofit.planner._refusal import Refusal
 from autofit.planner._results import Probe
 from autofit.planner._step import TargetedStep
-from autofit.rewrite import TECHNIQUES, Plan, Room
+from autofit.rewrite import TECHNIQUES, Plan, Room, visible_part, without_placement
 
 # The untouched step is compiled first unless its estimate is too high for even this much error to save it.
 # The worst overestimate known is 1.4x, on a GAN with a gradient penalty.
@@ -82,7 +82,7 @@ def _search(step: TargetedStep, goal: Goal, prober: Prober) -> Probe:
             return _improved(step, goal, prober, tried)
         if len(tried) >= _MISSES_BEFORE_CAUTION:
             caution *= _CAUTION
-    for plan in _last_resorts(step, base, tried):
+    for plan in (*_in_other_precisions(base, plans, tried), *_last_resorts(step, base, tried)):
         if step.floor_bytes(plan) <= prober.budget and (probe := prober.probe(step, plan)).fits:
             return probe
     raise Refusal(step, goal, prober)
@@ -125,6 +125,19 @@ def _is_hopeless(step: TargetedStep, prober: Prober, plan: Plan, tried: dict[Pla
     smallest = min((probe.working_bytes for probe in as_placed), default=math.inf)
     over = prober.predict(step, plan) - fixed > _HOPELESSLY_OVER * (prober.budget - fixed)
     return over and smallest <= _ABOUT_AS_SMALL * working
+
+
+def _in_other_precisions(base: Plan, plans: list[Plan], tried: dict[Plan, Probe]) -> Iterator[Plan]:
+    """The first of `plans` in each precision that no compile has seen. Exact plans say little about those."""
+
+    def precision(plan: Plan) -> Plan:
+        return without_placement(visible_part(plan))
+
+    seen = set(map(precision, (base, *tried)))
+    for plan in plans:
+        if precision(plan) not in seen:
+            seen.add(precision(plan))
+            yield plan
 
 
 def _last_resorts(step: TargetedStep, base: Plan, tried: dict[Plan, Probe]) -> Iterator[Plan]:
