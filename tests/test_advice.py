@@ -179,10 +179,12 @@ def test_a_floor_is_called_one_and_costs_no_compile(monkeypatch):
 
 def test_a_larger_pool_and_a_missing_compiler_are_spelled_out(monkeypatch):
     def make():
-        return training(mlp, 2**13, 8, 8)  # 12 GiB, between this card's pool and its memory.
+        return training(mlp, 2**12, 30, 8)  # 11 GiB and a gradient, between this card's pool and its memory.
 
     (raised,) = (remedy for remedy in refused(make, target="t4").remedies if "Raise" in remedy.advice)
     assert raised.environment == {"XLA_CLIENT_MEM_FRACTION": "0.95"}
+    # Some releases of XLA build the gradient in the results' buffers, and others beside them.
+    assert parse_budget(raised.settings["budget"]).bytes > 7 * 30 * 64 * MiB
     if targets.cuda_compiler().installed:
         follow(make, {"target": "t4"}, raised, monkeypatch)
     (larger,) = (r for r in refused(large, target="tpu-v5e").remedies if "larger device" in r.advice)

@@ -238,12 +238,12 @@ def _bytes_before_update(step: TargetedStep, plan: Plan) -> int:
 
 
 def _gradient_bytes(step: TargetedStep, plan: Plan) -> int:
-    """A whole gradient, less the results that it could lie in."""
+    """A whole gradient. XLA may build it in the buffers of the results, but need not."""
     costing, boundary = step.costing, step.costing.boundary(plan)
     untouched = costing.program(Plan())
     pairs = zip(untouched.graph.inputs, costing.program(visible_part(plan)).graph.inputs)
     weights = (v for own, v in pairs if untouched.roles.of(own) is Role.WEIGHT and v in boundary.arguments)
-    return max(sum(map(costing.cost.size, weights)) - boundary.output_bytes, 0)
+    return sum(map(costing.cost.size, weights))
 
 
 def _largest_matrix_bytes(step: TargetedStep) -> int:
