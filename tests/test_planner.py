@@ -9,6 +9,7 @@ import models
 import pytest
 import wide_models
 from helpers import compiled_bytes
+from test_devices import needs
 
 import autofit
 from autofit import Plan, cost, graph
@@ -117,16 +118,33 @@ def test_precision():
     assert tune(model, "1GiB", precision="bf16").plan == Plan(bf16=True)
 
 
-def test_allowed_bf16_is_compiled_before_a_refusal(monkeypatch):
+def inverting():
     """The peak is in the update, so the estimates show no gain from bf16."""
 
     def step(w, x):
         return jnp.linalg.inv(w + jax.grad(lambda w: jnp.tanh(x @ w).sum())(w))
 
-    args = jnp.eye(256), jnp.ones((1, 256))
+    return step, (jnp.eye(256), jnp.ones((1, 256)))
+
+
+def test_allowed_bf16_is_compiled_before_a_refusal(monkeypatch):
+    step, args = inverting()
     budget = compiled_bytes(jax.jit(step), *args) + MIB
     distort(monkeypatch, lambda size, lowered: size if "bf16" in lowered.as_text() else size + 8 * MIB)
     assert tune((step, args), budget, precision="allow-bf16").plan.bf16
+
+
+def test_xlas_own_remat_is_tried_before_bf16_as_a_last_resort(monkeypatch):
+    needs("t4")
+    measure, tried = _prober.Prober._measure, []
+
+    def noting(self, step, plan, lowered):
+        tried.append(plan)
+        return measure(self, step, plan, lowered)
+
+    monkeypatch.setattr(_prober.Prober, "_measure", noting)
+    distort(monkeypatch, lambda size, _: size if tried[-1].bf16 or tried[-1].xla_remat else 512 * MIB)
+    assert tune(inverting(), 64 * MIB, target="t4", precision="allow-bf16").plan == Plan(xla_remat=True)
 
 
 def test_a_refusal_gives_the_least_memory_its_cause_and_remedies():

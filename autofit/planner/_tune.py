@@ -1,5 +1,6 @@
 """The fastest plan that the compiler says fits, in as few compiles as will do."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -82,7 +83,7 @@ def _search(step: TargetedStep, goal: Goal, prober: Prober) -> Probe:
             return _improved(step, goal, prober, tried)
         if len(tried) >= _MISSES_BEFORE_CAUTION:
             caution *= _CAUTION
-    for plan in (*_in_other_precisions(base, plans, tried), *_last_resorts(step, base, tried)):
+    for plan in itertools.chain(_last_resorts(step, base, tried), _in_other_precisions(base, plans, tried)):
         if step.floor_bytes(plan) <= prober.budget and (probe := prober.probe(step, plan)).fits:
             return probe
     raise Refusal(step, goal, prober)
