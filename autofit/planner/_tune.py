@@ -11,7 +11,7 @@ from autofit.planner._propose import handicap, ranked
 from autofit.planner._refusal import Refusal
 from autofit.planner._results import Probe
 from autofit.planner._step import TargetedStep
-from autofit.rewrite import TECHNIQUES, Plan, Room, visible_part, without_placement
+from autofit.rewrite import TECHNIQUES, Plan, Room, precision_part
 
 # The untouched step is compiled first unless its estimate is too high for even this much error to save it.
 # The worst overestimate known is 1.4x, on a GAN with a gradient penalty.
@@ -130,14 +130,10 @@ def _is_hopeless(step: TargetedStep, prober: Prober, plan: Plan, tried: dict[Pla
 
 def _in_other_precisions(base: Plan, plans: list[Plan], tried: dict[Plan, Probe]) -> Iterator[Plan]:
     """The first of `plans` in each precision that no compile has seen. Exact plans say little about those."""
-
-    def precision(plan: Plan) -> Plan:
-        return without_placement(visible_part(plan))
-
-    seen = set(map(precision, (base, *tried)))
+    seen = set(map(precision_part, (base, *tried)))
     for plan in plans:
-        if precision(plan) not in seen:
-            seen.add(precision(plan))
+        if (precision := precision_part(plan)) not in seen:
+            seen.add(precision)
             yield plan
 
 

@@ -9,6 +9,7 @@ from autofit.rewrite._plan import (
     in_use,
     offloads,
     placement_part,
+    precision_part,
     visible_part,
     without_placement,
 )
@@ -41,6 +42,7 @@ __all__ = [
     "in_use",
     "offloads",
     "placement_part",
+    "precision_part",
     "register",
     "rewrite",
     "visible_part",

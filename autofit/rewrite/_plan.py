@@ -136,6 +136,11 @@ def placement_part(plan: Plan) -> Plan:
     return _without(plan, "nothing", "precision")
 
 
+def precision_part(plan: Plan) -> Plan:
+    """`plan` with only the techniques that round values."""
+    return _without(plan, "nothing", "placement")
+
+
 def without_placement(plan: Plan) -> Plan:
     """`plan` with every argument left where it is."""
     return _without(plan, "placement")
