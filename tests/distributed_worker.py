@@ -15,8 +15,8 @@ from steps import batch, mapped_sgd, sgd, weights
 from unsharded import scanned_args, scanned_loss, training
 
 import autofit
-from autofit.api import _race
 from autofit.planner import Peers
+from autofit.runtime import _race
 
 
 def train(step, params, x):
@@ -67,7 +67,7 @@ def measured(index, params, x):
     with mock.patch.object(_race, "_seconds", timed):
         fitted = fit(jax.jit(sgd, donate_argnums=0))
         report = fitted.tune(params, x)
-        with mock.patch("autofit.api._scratch._free_bytes", lambda *_: index * 2**30):
+        with mock.patch("autofit.runtime._scratch._free_bytes", lambda *_: index * 2**30):
             note = fit(jax.jit(sgd)).tune(params, x).notes
     return [plans[repr(report.plan)], report.seconds, "is not timed" in str(note)], listed(
         train(fitted, params, x)

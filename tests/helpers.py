@@ -2,9 +2,11 @@
 
 import jax
 import numpy as np
+import pytest
 from jax.extend.core import check_jaxpr, jaxpr_as_fun
 
-from autofit import graph
+import autofit
+from autofit import graph, targets
 
 
 def assert_same(want, got, tolerance=2e-5):
@@ -51,3 +53,10 @@ def count(g, op):
 def compiled_bytes(step, *args):
     m = (step if hasattr(step, "lower") else jax.jit(step)).lower(*args).compile().memory_analysis()
     return m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes + m.temp_size_in_bytes
+
+
+def needs(target):
+    try:
+        targets.resolve(target).devices(4)
+    except autofit.TargetError as error:
+        pytest.skip(str(error))

@@ -2,21 +2,15 @@
 
 from autofit.api._apply import apply
 from autofit.api._compare import Difference, compare, opaque_calls
-from autofit.api._config import Config, check_batch_size
-from autofit.api._environment import set_up_for
 from autofit.api._fit import fit_memory
 from autofit.api._init import init
 from autofit.api._keras import fit_keras
-from autofit.api._script import check_arguments_taken
 from autofit.api._search import search
 from autofit.api._tuned import load_tuned
 
 __all__ = [
-    "Config",
     "Difference",
     "apply",
-    "check_arguments_taken",
-    "check_batch_size",
     "compare",
     "fit_keras",
     "fit_memory",
@@ -24,5 +18,4 @@ __all__ = [
     "load_tuned",
     "opaque_calls",
     "search",
-    "set_up_for",
 ]

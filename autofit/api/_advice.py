@@ -6,13 +6,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from autofit._base.errors import AutofitError, DoesNotFitError
-from autofit.api._choice import Request
-from autofit.api._settings import Settings
 from autofit.capture import from_trace, trace
 from autofit.graph import Role
-from autofit.planner import Caller, Refusal, Size, TargetedStep, advised
+from autofit.planner import Caller, Refusal, Settings, Size, TargetedStep, advised
 from autofit.rewrite import Plan
-from autofit.rewrite.tiling import batch_labels
+from autofit.rewrite.split import batch_labels
+from autofit.runtime import Request
 
 _KEYWORDS = ("budget", "target", "precision", "independent_rows")
 # Inside a transformation, the function around the step decides what is donated and where arrays live.

@@ -10,9 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from autofit._base.errors import InputError
-from autofit.api._summary import in_shardings
 from autofit.planner import Probe, Row, TargetedStep, cache, explain
-from autofit.report import Report
+from autofit.report import Report, in_shardings
 from autofit.rewrite import Plan
 from autofit.targets import Memory
 

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from autofit._base.errors import InputError
-from autofit.api._choice import Choice, PlanSource, Request
-from autofit.api._settings import Settings
-from autofit.api._wrapper import Wrapper
+from autofit.planner import Settings
 from autofit.rewrite import Plan
+from autofit.runtime import Choice, PlanSource, Request, Wrapper
 
 P = ParamSpec("P")
 R = TypeVar("R")

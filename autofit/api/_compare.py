@@ -15,11 +15,11 @@ import numpy as np
 from autofit import _compat as compat
 from autofit._base.user_code import blaming_user
 from autofit.api._apply import on_trial
-from autofit.api._config import Config, copied
 from autofit.capture import Step, capture
+from autofit.config import Config, copied
 from autofit.graph import source_line
 from autofit.rewrite import Plan
-from autofit.rewrite.tiling import is_opaque
+from autofit.rewrite.split import is_opaque
 
 # For float32 and for bf16: one rounding, and the share of an output's size that it may always be off by.
 _EXACT, _BF16 = (2.0**-23, 2e-4), (2.0**-8, 5e-2)

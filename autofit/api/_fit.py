@@ -13,15 +13,23 @@ from autofit._base.errors import DoesNotFitError, InputError
 from autofit._base.log import say
 from autofit._base.units import format_bytes
 from autofit.api._advice import with_advice
-from autofit.api._choice import Choice, PlanSource, Request
 from autofit.api._corrected import with_corrected_times
-from autofit.api._race import race
-from autofit.api._settings import Settings
-from autofit.api._summary import summarise
-from autofit.api._wrapper import Wrapper
 from autofit.capture import Captured
-from autofit.planner import Goal, Peers, Precision, Probe, Prober, Refusal, TargetedStep, estimate_only, tune
+from autofit.planner import (
+    Goal,
+    Peers,
+    Precision,
+    Probe,
+    Prober,
+    Refusal,
+    Settings,
+    TargetedStep,
+    estimate_only,
+    tune,
+)
+from autofit.report import summarise
 from autofit.rewrite import Placement, Plan
+from autofit.runtime import Choice, PlanSource, Request, Wrapper, race
 
 P = ParamSpec("P")
 R = TypeVar("R")

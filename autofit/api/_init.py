@@ -10,9 +10,9 @@ import numpy as np
 from autofit import _compat as compat
 from autofit._base.user_code import blaming_user
 from autofit.api._fit import Tuner
-from autofit.api._settings import Settings
-from autofit.api._wrapper import Wrapper
 from autofit.capture import abstract_arguments
+from autofit.planner import Settings
+from autofit.runtime import Wrapper
 
 R = TypeVar("R")
 

@@ -9,13 +9,10 @@ from typing import Any
 
 from autofit._base.errors import DoesNotFitError, InputError
 from autofit.api._answers import Answers
-from autofit.api._config import Config, check_batch_size
 from autofit.api._corrected import with_corrected_times
 from autofit.api._measure import seconds_per_step
-from autofit.api._script import check_arguments_taken
-from autofit.api._settings import Settings
-from autofit.api._summary import summarise
 from autofit.capture import Arrangement, Step, capture
+from autofit.config import Config, check_arguments_taken, check_batch_size
 from autofit.planner import (
     KEYWORDS,
     MAX_BATCH,
@@ -27,13 +24,14 @@ from autofit.planner import (
     Refusal,
     Row,
     Search,
+    Settings,
     Size,
     SizeSearch,
     TargetedStep,
     advised,
     least_probe,
 )
-from autofit.report import Report
+from autofit.report import Report, summarise
 
 # Where a search for the largest batch starts. It is only traced at this size, and never compiled.
 _FIRST_GUESS = 8

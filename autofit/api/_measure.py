@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from autofit.api._apply import on_trial
-from autofit.api._config import Config, copied
+from autofit.config import Config, copied
 from autofit.rewrite import Plan
 
 _RUNS = 3

@@ -10,14 +10,12 @@ from typing import Any, Literal
 from autofit._base.checks import suggestion
 from autofit._base.errors import InputError
 from autofit._base.files import check_output, save
-from autofit.api._config import Config, check_batch_size
-from autofit.api._environment import set_up_for
 from autofit.api._job import SearchJob, settings_of
-from autofit.api._script import arguments_to_keep
-from autofit.api._settings import Settings
+from autofit.config import Config, arguments_to_keep, check_batch_size, set_up_for
 from autofit.planner import (
     Precision,
     Progress,
+    Settings,
 )
 from autofit.report import Report, tuned_config
 from autofit.rewrite import Placement

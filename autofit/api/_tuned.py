@@ -12,14 +12,11 @@ from typing import Any
 from autofit._base.errors import CannotSplitError, InputError
 from autofit._base.log import say
 from autofit._base.units import format_bytes
-from autofit.api._choice import Choice, Request
-from autofit.api._config import Config
 from autofit.api._fit import Tuner
-from autofit.api._script import command_line, is_within_command
-from autofit.api._settings import Settings
-from autofit.api._wrapper import Wrapper
-from autofit.planner import TargetedStep
+from autofit.config import Config, command_line, is_within_command
+from autofit.planner import Settings, TargetedStep
 from autofit.rewrite import Plan, check_format, visible_part
+from autofit.runtime import Choice, Request, Wrapper
 
 
 class StoredPlan(Tuner):

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from autofit import api
 from autofit._base.errors import CannotSplitError, DoesNotFitError
-from autofit.api import Config, Difference, check_batch_size, compare, opaque_calls
+from autofit.api import Difference, compare, opaque_calls
 from autofit.cli._progress import announce, progress
+from autofit.config import Config, check_arguments_taken, check_batch_size
 from autofit.report import table
 from autofit.rewrite import Plan, batch_multiple
 
@@ -59,7 +60,7 @@ def run(flags: argparse.Namespace, sibling: pathlib.Path) -> tuple[str, bool]:
     sizes = _sizes(flags, config, trial)
     announce(f"Running {plan.describe()} and the untouched step, from {sizes.words} {sizes.least:,}")
     differences, run_at = compare(sizes.config, plan, sizes.least, sizes.largest, sizes.power)
-    api.check_arguments_taken()
+    check_arguments_taken()
     rows = [
         (
             d.name,

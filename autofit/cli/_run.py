@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 from absl import logging
 
-from autofit import api
 from autofit._base.errors import AutofitError, DoesNotFitError
 from autofit.cli._exit_codes import BAD_INPUT, INTERNAL_FAULT, INTERRUPTED, NOTHING_FITS
 from autofit.cli._flags import parse
+from autofit.config import set_up_for
 from autofit.report import printable
 
 
@@ -40,4 +40,4 @@ def run(argv: Sequence[str]) -> int:
 def _set_up(flags: argparse.Namespace) -> contextlib.AbstractContextManager[None]:
     if "config" not in flags:
         return contextlib.nullcontext()
-    return api.set_up_for(flags.config, flags.target, flags.config_args)
+    return set_up_for(flags.config, flags.target, flags.config_args)

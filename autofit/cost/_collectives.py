@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from autofit.graph import BARRIER, MeshAxis, Node, Var, analogue, kinds
-from autofit.graph.axes import Axis, NodeAxes, Tile
+from autofit.graph.axes import Axis, NodeAxes, Slicing
 
 # Collectives that a step spells out, with how many times each device sends the largest of their arrays.
 _PASSES = {
@@ -105,7 +105,7 @@ def _agrees(place: Axis | None, v: Var, axis: MeshAxis) -> bool:
     return place is not None and place.dim == axis.dim + len(v.shape)
 
 
-def _is_partial_sum(tile: Tile, node: Node, held: dict[Var, MeshAxis], wanted: MeshAxis | None) -> bool:
+def _is_partial_sum(tile: Slicing, node: Node, held: dict[Var, MeshAxis], wanted: MeshAxis | None) -> bool:
     """Whether each device can sum its own part: no operand is sharded along the result's dimension."""
     places = [(v, place) for v, place in zip(node.inputs, tile.inputs) if v in held]
     if wanted is not None:

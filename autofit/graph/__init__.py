@@ -12,7 +12,15 @@ from autofit.graph._placement import concrete_meshes, is_on_host, meshes, named_
 from autofit.graph._program import Argument, Program
 from autofit.graph._prune import prune, restrict
 from autofit.graph._roles import Role, Roles, roles
-from autofit.graph._source import Phase, holds_gradient, module_path, phase, source_line
+from autofit.graph._source import (
+    TILES_SCOPE,
+    Phase,
+    holds_gradient,
+    is_tiled,
+    module_path,
+    phase,
+    source_line,
+)
 from autofit.graph._state import successors
 from autofit.graph._ties import (
     Tie,
@@ -39,6 +47,7 @@ __all__ = [
     "LOCKSTEP",
     "NEAR",
     "OVERWRITE",
+    "TILES_SCOPE",
     "Argument",
     "Const",
     "Env",
@@ -68,6 +77,7 @@ __all__ = [
     "inner_graphs",
     "is_on_host",
     "is_read",
+    "is_tiled",
     "kernels_before",
     "kinds",
     "links",

@@ -7,6 +7,8 @@ from autofit import _compat as compat
 from autofit._base.user_code import is_library_file, short_path
 from autofit.graph._ir import Graph, Node, remembered
 
+TILES_SCOPE = "autofit_tiles"
+
 
 class Phase(enum.IntEnum):
     """What the name stack says of a node. It is a hint, on which no exact rewrite's values depend."""
@@ -53,3 +55,8 @@ def source_line(node: Node) -> str:
 def module_path(node: Node) -> str:
     """The named scopes around `node`, such as "ViT/block_3/attention"."""
     return "/".join(compat.scopes(node.source)) if node.source else ""
+
+
+def is_tiled(node: Node) -> bool:
+    """Whether `node` is a loop over tiles, which is as lean as the plan asked."""
+    return bool(node.bodies) and str(node.source.name_stack).endswith(TILES_SCOPE)

@@ -12,6 +12,7 @@ from autofit.planner._rates import record_time, time_factor
 from autofit.planner._refusal import Refusal, least_probe, probes_of
 from autofit.planner._results import Breakdown, Explanation, Probe, Row, sizes_in_words
 from autofit.planner._search import Search, rivals
+from autofit.planner._settings import Settings
 from autofit.planner._size import MAX_SIZE, SizeSearch
 from autofit.planner._step import TargetedStep
 from autofit.planner._tune import estimate_only, tune
@@ -36,6 +37,7 @@ __all__ = [
     "Refusal",
     "Row",
     "Search",
+    "Settings",
     "Size",
     "SizeSearch",
     "TargetedStep",

@@ -11,10 +11,10 @@ import numpy as np
 
 from autofit.cost import CostModel, Profile, flops
 from autofit.graph import Graph, Node, Phase, Var, kinds, links, module_path, regions, roles, source_line
+from autofit.graph.batch import batch_values
 from autofit.planner._results import Breakdown, BufferGroup, Explanation, Probe, Share
 from autofit.planner._step import TargetedStep
 from autofit.rewrite import Plan, visible_part
-from autofit.rewrite.tiling import batch_values
 
 # The points of a curve, of which each trip of a loop needs at least this many to be drawn.
 _POINTS, _POINTS_PER_TRIP = 240, 4

@@ -4,7 +4,7 @@ import random
 
 from autofit import Plan
 from autofit.rewrite.offload import KINDS as STATE
-from autofit.rewrite.tiling.wide import KINDS
+from autofit.rewrite.tiles import KINDS
 from programs._build import LOSSES, OPTIMIZERS, STEPS
 from programs._kinked import KINKED
 from programs._narrow import METRICS, NARROW

@@ -26,7 +26,7 @@ class Axis(NamedTuple):
         return v.shape[self.dim] // (self.outer * self.inner)
 
 
-class Tile(NamedTuple):
+class Slicing(NamedTuple):
     """Where the rows lie in each operand and result of one node."""
 
     inputs: tuple[Axis | None, ...]
@@ -38,7 +38,7 @@ class Tile(NamedTuple):
 REGROUPING = ("reshape", "concatenate", "split", "slice", "pad", "tile")
 
 
-def follow(node: Node, v: Var, axis: Axis) -> list[Tile]:
+def follow(node: Node, v: Var, axis: Axis) -> list[Slicing]:
     """The ways to run `node` on slices in which its operand or result `v` is sliced along `axis`."""
     return NodeAxes(node).follow(v, axis)
 
@@ -48,9 +48,9 @@ class _Factors:
 
     def __init__(self, factors: Sequence[Factor]) -> None:
         self._factors = [(factor, (*factor.inputs, *factor.outputs)) for factor in factors]
-        self._tiles: dict[tuple[int, int, int], Tile] = {}
+        self._tiles: dict[tuple[int, int, int], Slicing] = {}
 
-    def tiles(self, places: Sequence[int], axis: Axis) -> list[Tile]:
+    def tiles(self, places: Sequence[int], axis: Axis) -> list[Slicing]:
         """Those that slice an operand or result at one of `places` along `axis`."""
         found = []
         for i, (factor, dims) in enumerate(self._factors):
@@ -62,7 +62,7 @@ class _Factors:
                     break
         return found
 
-    def _tile(self, index: int, outer: int, blocks_per_row: int) -> Tile:
+    def _tile(self, index: int, outer: int, blocks_per_row: int) -> Slicing:
         key = (index, outer, blocks_per_row)
         if key not in self._tiles:
             factor, dims = self._factors[index]
@@ -71,7 +71,7 @@ class _Factors:
                 for dim, block in zip(dims, factor.blocks or itertools.repeat(1))
             )
             count = len(factor.inputs)
-            self._tiles[key] = Tile(axes[:count], axes[count:], factor.reduce)
+            self._tiles[key] = Slicing(axes[:count], axes[count:], factor.reduce)
         return self._tiles[key]
 
 
@@ -94,10 +94,10 @@ class NodeAxes:
         self._places: dict[Var, tuple[int, ...]] = {}
         for i, v in enumerate(self.values):
             self._places[v] = (*self._places.get(v, ()), i)
-        self._joined: dict[tuple[int, int, int], list[Tile]] = {}
+        self._joined: dict[tuple[int, int, int], list[Slicing]] = {}
         self._units: dict[int, int] = {}
 
-    def follow(self, v: Var, axis: Axis) -> list[Tile]:
+    def follow(self, v: Var, axis: Axis) -> list[Slicing]:
         if not v.shape[axis.dim]:
             return []
         if self.node.op == "reshape":
@@ -111,7 +111,7 @@ class NodeAxes:
             )
         return self._factors.tiles(self._places[v], axis)
 
-    def _follow_joined(self, axis: Axis, rows: int, cuts: Sequence[int]) -> list[Tile]:
+    def _follow_joined(self, axis: Axis, rows: int, cuts: Sequence[int]) -> list[Slicing]:
         """Whole batches joined end to end, such as two views of each image, are still sliced by row."""
         dim, unit = axis.dim, rows * axis.inner
         if dim not in self._units:
@@ -123,11 +123,11 @@ class NodeAxes:
         if key not in self._joined:
             axes = tuple(axis._replace(outer=v.shape[dim] // unit) if v.shape else None for v in self.values)
             count = len(self.node.inputs)
-            self._joined[key] = [Tile(axes[:count], axes[count:])]
+            self._joined[key] = [Slicing(axes[:count], axes[count:])]
         return self._joined[key]
 
 
-def _follow_reshape(node: Node, v: Var, axis: Axis, rows: int) -> list[Tile]:
+def _follow_reshape(node: Node, v: Var, axis: Axis, rows: int) -> list[Slicing]:
     if node.params["dimensions"] is not None or len(node.inputs) != 1 or not v.elements:
         return []
     forward = v is node.inputs[0]
@@ -137,7 +137,7 @@ def _follow_reshape(node: Node, v: Var, axis: Axis, rows: int) -> list[Tile]:
         outer, left = divmod(before, math.prod(shape[:dim]))
         if outer and not left and size % (outer * rows) == 0:
             other = Axis(dim, outer, size // (outer * rows))
-            return [Tile((axis,), (other,)) if forward else Tile((other,), (axis,))]
+            return [Slicing((axis,), (other,)) if forward else Slicing((other,), (axis,))]
     return []
 
 

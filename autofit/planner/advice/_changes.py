@@ -15,7 +15,7 @@ from autofit.planner.advice._caller import Caller, keywords
 from autofit.planner.advice._judge import Judge
 from autofit.planner.advice._what_if import WhatIf, rounded_up
 from autofit.rewrite import TECHNIQUES, Plan, Technique
-from autofit.rewrite.tiling import is_opaque
+from autofit.rewrite.split import is_opaque
 
 Change = Callable[[WhatIf], Iterator[WhatIf]]
 

@@ -5,59 +5,7 @@ of activation are stored in bfloat16: a product's result, and whatever waits for
 Weight gradients, statistics and the optimizer are never rounded.
 """
 
-from collections.abc import Mapping
-from typing import Any
-
-from autofit._base.errors import InputError
-from autofit.graph import Graph, Node, Program, prune
-from autofit.rewrite._backends import is_mixed
-from autofit.rewrite._broadcasts import sink_broadcasts
-from autofit.rewrite._plan import Plan
-from autofit.rewrite._technique import Technique, register
 from autofit.rewrite.bf16._narrower import Narrower
 from autofit.rewrite.bf16._policy import Policy
-from autofit.targets import Backend, Target
 
-
-@register
-class Bf16(Technique):
-    name = "bf16"
-    order = 20
-    defaults = {"bf16": False}
-    choices = ({"bf16": True},)
-    changes = "precision"
-    permission = 'Allow bf16 with precision="allow-bf16". It changes results.'
-
-    def apply(self, program: Program, plan: Plan) -> Program:
-        graph = sink_broadcasts(program.graph)
-        if (policy := Policy(graph)).products:
-            graph = prune(Narrower(policy, graph, {}).result((), graph.nodes[-1]))
-        return program.with_graph(graph)
-
-    def checked(self, settings: dict[str, Any]) -> dict[str, Any]:
-        if not isinstance(settings["bf16"], bool):
-            raise InputError(f"bf16 must be True or False, not {settings['bf16']!r}.")
-        return settings
-
-    def compiler_options(self, plan: Plan, backend: Backend, program: Program) -> Mapping[str, Any]:
-        return backend.keep_casts if self.is_on(plan) else {}
-
-    def for_backend(self, graph: Graph, backend: Backend) -> Graph:
-        return graph if backend.has_mixed_convolutions else graph.expanded(_with_narrow_result)
-
-    def note(self, target: Target) -> str:
-        if target.has_bf16:
-            return ""
-        return f"{target.name} has no bf16 units: bf16 may save memory there, but it costs time."
-
-
-def _with_narrow_result(node: Node) -> list[Node]:
-    """Asked for float32, XLA would cast the operands back up and keep those. The sums are float32 anyway."""
-    if node.op != "conv_general_dilated" or not is_mixed(node):
-        return [node]
-    (result,) = node.outputs
-    narrow = result.like(dtype=node.inputs[0].dtype)
-    return [
-        node.replace(outputs=[narrow], params={**node.params, "preferred_element_type": None}),
-        node.helper("convert_element_type", [narrow], [result], new_dtype=result.dtype),
-    ]
+__all__ = ["Narrower", "Policy"]

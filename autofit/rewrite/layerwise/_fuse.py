@@ -100,3 +100,8 @@ def replacements(graph: Graph, loop: Node, found: Sequence[Group], aliases: Alia
                 replaces[v] = alike[0]
                 spare.remove(alike[0])
     return replaces
+
+
+def accumulated_in_place(graph: Graph) -> Graph:
+    """A split step, with each layer's gradient added to its running sum inside the backward loop."""
+    return fused(graph, {}, only_sums=True)

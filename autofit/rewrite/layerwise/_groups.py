@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from autofit.graph import Graph, Node, Var, closure, kinds, remembered, tied_values, ties
-from autofit.graph.axes import Axis, Tile, follow
-from autofit.rewrite.tiling import COMBINE, is_widened
+from autofit.graph.axes import Axis, Slicing, follow
+from autofit.rewrite.split import COMBINE, is_widened
 
 LAYERS = Axis(0)
 # None of these depends on where in the stack a layer lies, as an `iota` or a random draw does.
@@ -33,7 +33,7 @@ class Group(NamedTuple):
       given: The stacks that they make, and that something else reads.
     """
 
-    tiles: Mapping[Node, Tile]
+    tiles: Mapping[Node, Slicing]
     taken: Collection[Var]
     given: Collection[Var]
 
@@ -51,11 +51,11 @@ def finishing(graph: Graph, loop: Node, seeds: Iterable[Var]) -> list[Group]:
     return _grouped(graph, {node: tile for node, tile in tiles.items() if node in kept})
 
 
-def _following(graph: Graph, loop: Node, seeds: Iterable[Var]) -> dict[Node, Tile]:
+def _following(graph: Graph, loop: Node, seeds: Iterable[Var]) -> dict[Node, Slicing]:
     layered = dict.fromkeys((v for v in seeds if not v.sharded_over(0)), LAYERS)
     inside = set(loop.outputs).intersection(layered)
     early, late = _needed_before(graph, loop), set(loop.outputs) - inside
-    tiles: dict[Node, Tile] = {}
+    tiles: dict[Node, Slicing] = {}
     for node in graph.nodes:
         if node is loop or node in early:
             continue
@@ -70,11 +70,11 @@ def _following(graph: Graph, loop: Node, seeds: Iterable[Var]) -> dict[Node, Til
     return tiles
 
 
-def _grouped(graph: Graph, tiles: Mapping[Node, Tile]) -> list[Group]:
+def _grouped(graph: Graph, tiles: Mapping[Node, Slicing]) -> list[Group]:
     return [_with_feeders(graph, {node: tiles[node] for node in nodes}) for nodes in _connected(tiles)]
 
 
-def _with_feeders(graph: Graph, tiles: Mapping[Node, Tile]) -> Group:
+def _with_feeders(graph: Graph, tiles: Mapping[Node, Slicing]) -> Group:
     """These nodes, with the cheap ones behind them. Whatever else reads those has a copy of its own."""
     made = {v for node in tiles for v in _stacks(node.outputs, tiles[node].outputs)}
     readers, outputs = _readers(graph), set(graph.outputs)
@@ -101,7 +101,7 @@ def _stacks(values: Iterable[Var], axes: Iterable[Axis | None]) -> dict[Var, Axi
     return {v: axis for v, axis in zip(values, axes) if axis}
 
 
-def _tile(graph: Graph, node: Node, v: Var, axis: Axis, known: Mapping[Var, Axis]) -> Tile | None:
+def _tile(graph: Graph, node: Node, v: Var, axis: Axis, known: Mapping[Var, Axis]) -> Slicing | None:
     """How `node` runs on one layer of `v`, if it can and that agrees with the `known` stacks."""
     if node.op not in _BY_LAYER or is_tied(graph, node):
         return None
@@ -126,7 +126,7 @@ def _needed_before(graph: Graph, loop: Node) -> Collection[Node]:
     return closure(first, lambda node: (makers[v] for v in node.inputs if v in makers))
 
 
-def _connected(tiles: Mapping[Node, Tile]) -> list[list[Node]]:
+def _connected(tiles: Mapping[Node, Slicing]) -> list[list[Node]]:
     at: dict[Var, list[Node]] = {}
     stacks = {n: _stacks((*n.inputs, *n.outputs), (*t.inputs, *t.outputs)) for n, t in tiles.items()}
     for node, values in stacks.items():

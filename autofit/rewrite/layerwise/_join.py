@@ -12,9 +12,9 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from autofit.graph import OVERWRITE, Const, Graph, Node, Var, prune
-from autofit.graph.axes import Axis, Tile
+from autofit.graph.axes import Axis, Slicing
 from autofit.rewrite.layerwise._groups import Group
-from autofit.rewrite.tiling import Rows, resized
+from autofit.rewrite.split import Rows, resized
 
 
 def joined(graph: Graph, loop: Node, groups: Sequence[Group], replaces: Mapping[Var, Var]) -> Graph:
@@ -50,7 +50,7 @@ class _Builder:
         self.wholes = dict(self.consts)
         self.steps = dict(self.xs)
 
-    def add(self, node: Node, tile: Tile) -> None:
+    def add(self, node: Node, tile: Slicing) -> None:
         if node.outputs[0] in self.layers:  # Another group has it too.
             return
         rows = Rows(self.length, groups=1, start=0, count=1)

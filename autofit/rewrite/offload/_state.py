@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 
 from autofit.graph import Const, Graph, Program, Role, Var, is_read, remembered, roles, successors
+from autofit.graph.batch import batch_values
 from autofit.rewrite import layerwise
 from autofit.rewrite.offload._stream import Shape, by_array, streamed
 from autofit.rewrite.offload._sums import with_sums_filled
 from autofit.rewrite.offload._types import enters, on_host
 from autofit.rewrite.offload._waiting import can_move, largest, waiting
-from autofit.rewrite.tiling import batch_values
 
 KINDS = OPTIMIZER, GRADIENTS, WEIGHTS = "optimizer state", "gradients", "weights"
 

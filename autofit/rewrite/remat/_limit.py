@@ -12,14 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from autofit.cost import CostModel, flops
-from autofit.graph import Graph, Node, Var, regions, remembered
+from autofit.graph import Graph, Node, Var, is_tiled, regions, remembered
 from autofit.rewrite.remat._blocks import ForwardPass, turns
 from autofit.rewrite.remat._chain import Rerun, Schedules
 from autofit.rewrite.remat._cut import min_cut, prices
 from autofit.rewrite.remat._loops import Chooser, recompute_bodies, stacked_bytes
 from autofit.rewrite.remat._nesting import nest, segmentings
 from autofit.rewrite.remat._reruns import with_reruns
-from autofit.rewrite.tiling.wide import is_tiled
 
 # Peaks within this factor are the same: less is within the error of the estimate, and not worth any time.
 _SAME_PEAK = 1.02

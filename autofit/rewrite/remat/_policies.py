@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 import jax
 
 from autofit.cost import CostModel
-from autofit.graph import Graph, Node, holds_gradient, kinds, remembered
+from autofit.graph import Graph, Node, holds_gradient, is_tiled, kinds, remembered
 from autofit.rewrite.remat._blocks import ForwardPass, turns
 from autofit.rewrite.remat._cut import Problem, min_cut
 from autofit.rewrite.remat._loops import PAIRED, Chooser, recompute_bodies
 from autofit.rewrite.remat._reruns import with_reruns
-from autofit.rewrite.tiling.wide import is_tiled
 
 NAMES = (
     "elementwise",

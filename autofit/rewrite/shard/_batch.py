@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from autofit.graph import Graph, MeshAxis, Node, Var, kinds, ragged
-from autofit.rewrite.tiling import Labels, batch_labels
+from autofit.graph.batch import Labels
+from autofit.rewrite.split import batch_labels
 
 # Where a weight meets the batch.
 MEETINGS = kinds.PRODUCTS | ragged.PRODUCTS | {"gather"}

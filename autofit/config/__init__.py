@@ -1,0 +1,16 @@
+"""A user's config file: running it, and setting the process up for it. Internal."""
+
+from autofit.config._config import Config, check_batch_size, copied
+from autofit.config._environment import set_up_for
+from autofit.config._script import arguments_to_keep, check_arguments_taken, command_line, is_within_command
+
+__all__ = [
+    "Config",
+    "arguments_to_keep",
+    "check_arguments_taken",
+    "check_batch_size",
+    "command_line",
+    "copied",
+    "is_within_command",
+    "set_up_for",
+]

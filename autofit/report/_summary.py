@@ -1,0 +1,115 @@
+"""From the planner's findings to a `Report`."""
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from autofit import _compat as compat
+from autofit import targets
+from autofit.capture import Arrangement
+from autofit.cost import flops
+from autofit.graph import kinds
+from autofit.planner import Probe, Prober, Row, Settings, TargetedStep, explain, probes_of
+from autofit.report._report import Report
+from autofit.rewrite import Plan, Technique, in_use
+
+# A time under this share of another needs a reason.
+_FASTER = 0.98
+
+
+def summarise(
+    step: TargetedStep,
+    probe: Probe | None,
+    prober: Prober,
+    settings: Settings,
+    seconds: float,
+    frontier: Sequence[Row] = (),
+) -> Report:
+    """With no `probe`, the step was refused without a compile, and the report is of its estimate."""
+    plan, target = probe.plan if probe else Plan(), step.target
+    allowance = settings.allowance(target)
+    notes = [*allowance.notes, *step.notes(plan), compat.untested_note()]
+    if extra := [f"{name}={value}" for name, value in prober.extra_options.items()]:
+        notes.append(
+            f"With no card, the compiler needed {', '.join(extra)}. That can change memory a little."
+        )
+    host_bytes = probe.host_bytes if probe else 0
+    notes.append(targets.pinning_advice(target, host_bytes))
+    notes += [f"{p.memory.failure} That plan was passed over." for p in prober.probes if p.memory.failure]
+    placing = settings.goal.placing_techniques()
+    notes += [f"{why}." for technique in placing if (why := technique.obstacle(step.costing))]
+    if (devices := step.device_count(plan)) < (target.count or 0):
+        why = "the plan needs no more" if placing else 'autofit shards it only with placement="allow-shard"'
+        why = "its own mesh is kept" if len(step.captured.devices) > 1 else why
+        notes.append(f"The step uses {devices} of the {target.count} devices of {target}: {why}.")
+    compiled = probes_of(step, prober)
+    # Two times are compared only if both are corrected from their own compiles, or neither is.
+    untouched = next((p.seconds for p in compiled if p.plan == Plan() and p.memory.sized), 0)
+    slowdown = probe.seconds / untouched if probe and untouched else step.costing.slowdown(plan)
+    notes += _why_faster(step, plan) if slowdown < _FASTER else []
+    return Report(
+        name=step.captured.name,
+        plan=plan,
+        peak_bytes=probe.peak_bytes if probe else prober.predict(step, plan),
+        budget_bytes=prober.budget,
+        host_bytes=host_bytes,
+        host_budget_bytes=step.costing.host_limit,
+        compiles=prober.compiles,
+        batch_size=step.batch_size,
+        maximized=step.maximized,
+        target=str(target),
+        fingerprint=step.captured.fingerprint,
+        flops=flops(step.costing.program(plan).graph),
+        untouched_flops=flops(step.costing.program(Plan()).graph),
+        seconds=probe.seconds if probe else step.costing.estimate(plan).seconds,
+        slowdown=slowdown,
+        planning_seconds=seconds - prober.compile_seconds,
+        compile_seconds=prober.compile_seconds,
+        probes=tuple(prober.probes),
+        frontier=_worth_showing(frontier, step),
+        usable_memory=allowance.explanation,
+        notes=tuple(filter(None, notes)),
+        _explain=functools.cache(lambda: explain(step, plan, compiled)),
+        _in_shardings=functools.cache(lambda: in_shardings(step, plan, step.captured.arrangement)),
+    )
+
+
+def _why_faster(step: TargetedStep, plan: Plan) -> list[str]:
+    """From each technique that one would expect to cost time, and that the plan is faster with."""
+
+    def gains(technique: Technique) -> bool:
+        without = step.costing.estimate(plan.replace(**technique.defaults))
+        return step.costing.estimate(plan).seconds < _FASTER * without.seconds
+
+    return [technique.why_faster for technique in in_use(plan) if technique.why_faster and gains(technique)]
+
+
+def _worth_showing(rows: Sequence[Row], step: TargetedStep) -> tuple[Row, ...]:
+    """Less the estimates that repeat another row, or that lower a precision which is already as low."""
+
+    @functools.cache
+    def operand_types(plan: Plan) -> Counter[Any]:
+        products = (node for node in step.costing.program(plan).graph.walk() if node.op in kinds.PRODUCTS)
+        return Counter(v.dtype for node in products for v in node.inputs)
+
+    def rounds_nothing(plan: Plan) -> bool:
+        rounding = [t for t in in_use(plan) if t.changes == "precision"]
+        settings = {name: getattr(plan, name) for technique in rounding for name in technique.defaults}
+        return bool(rounding) and operand_types(Plan().replace(**settings)) == operand_types(Plan())
+
+    # If the user asked for that precision, the chosen row has it, and those like it are the ones to compare.
+    is_asked = any(row.compiled and rounds_nothing(row.plan) for row in rows)
+    seen, kept = {(row.plan.describe(), row.batch_size) for row in rows if row.compiled}, []
+    for row in rows:
+        key = row.plan.describe(), row.batch_size
+        if row.compiled or (key not in seen and rounds_nothing(row.plan) == is_asked):
+            kept.append(row)
+        seen.add(key)
+    return tuple(kept)
+
+
+def in_shardings(step: TargetedStep, plan: Plan, arrangement: Arrangement | None) -> tuple[Any, ...]:
+    """Where `plan` takes each argument: flat, unless the caller's own `arrangement` of them is known."""
+    flat = step.placements(plan).of_all_arguments()
+    return arrangement(flat) if arrangement else tuple(flat)

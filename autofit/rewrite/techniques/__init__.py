@@ -1,0 +1,12 @@
+"""Each way to save memory, as the planner sees it: its settings, its options and its words."""
+
+from autofit.rewrite.techniques import (  # noqa: F401
+    _bf16,
+    _layerwise,
+    _microbatch,
+    _offload,
+    _remat,
+    _shard,
+    _tiles,
+    _xla_remat,
+)

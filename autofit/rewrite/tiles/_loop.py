@@ -1,0 +1,233 @@
+"""Putting a loop in the place of each region."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+
+from autofit._base.errors import CannotSplitError
+from autofit.graph import (
+    TILES_SCOPE,
+    Graph,
+    Node,
+    Var,
+    closure,
+    concrete_meshes,
+    fingerprint,
+    kinds,
+    single_copies,
+)
+from autofit.rewrite.split._splitter import Splitter
+from autofit.rewrite.tiles._axes import Way, labellings, ways, widest
+from autofit.rewrite.tiles._find import KINDS, Wide, find_wide, size
+from autofit.rewrite.tiles._invariants import with_invariants_inside
+from autofit.rewrite.tiles._masked import in_bands
+from autofit.rewrite.tiles._picks import with_picks_compared
+from autofit.rewrite.tiles._regions import Region, Regions, in_order, without_barriers
+from autofit.rewrite.tiles._shifts import with_shifts_outside
+from autofit.rewrite.tiles._sizes import Sizes
+
+# How often the search goes on with the sets that could not be tiled: written another way, or inside them.
+_MOST_ROUNDS = 6
+# The most readers in one loop. A gated layer with adapters has about twenty.
+_MOST_READERS = 48
+# A count of tiles is raised by up to this factor, to divide the axis. A remainder is a second copy of the
+# loop's body, which compiles slowly and takes more memory.
+_TO_DIVIDE = 2
+# Overheads within this many bytes, a few scalars, are the same.
+_SAME_OVERHEAD = 1024
+# The name scope of the loops, as a profile shows it.
+
+
+def in_tiles(graph: Graph, sizes: Sizes) -> Graph:
+    """`graph` with loops over its own wide values. Its bodies are left as they are."""
+    failed: frozenset[tuple[Var, ...]] = frozenset()
+    loops, given = _Loops(sizes.skip_masked), graph
+    for _ in range(_MOST_ROUNDS):
+        sets = list(filter(sizes.cuts, find_wide(graph, sizes.smallest, failed)))
+        if not sets:
+            break
+        regions = Regions(without_barriers(graph, {v for wide in sets for v in wide.values}), sets)
+        result, refused = _looped(regions, sizes, loops)
+        if not refused:
+            return result
+        failed = failed.union(wide.values for wide in refused)
+        stuck = {v for wide in refused for v in wide.values}
+        shifted = with_shifts_outside(graph, stuck)
+        graph = with_picks_compared(graph, stuck) if shifted is graph else shifted
+    return given
+
+
+def _looped(regions: Regions, sizes: Sizes, loops: "_Loops") -> tuple[Graph, list[Wide]]:
+    """The graph with a loop for each region, unless some sets of values cannot be tiled."""
+    graph = regions.graph
+    refused = [regions.wide[v] for v in graph.outputs if v in regions.wide]
+    runs = [(wide, part) for wide, run in regions.runs() for part in _parts(regions, run, loops)]
+    alike = Counter(wide.kind for wide, _ in runs)
+    only_statistics = [wide for wide, readers in runs if all(node.op in kinds.LIGHT for node in readers)]
+    replaced = {node for _, readers in runs for node in regions.own(readers)}
+    kept = [n for n in graph.nodes if n not in replaced and not (n.outputs and n.outputs[0] in regions.wide)]
+    makers, wanted, copies = {v: node for node in kept for v in node.outputs}, set[Var](), Counter[Var]()
+
+    def want(values: Iterable[Var]) -> None:
+        """Adds `values`, and what the kept nodes make them from."""
+        wanted.update(closure(values, lambda v: makers[v].inputs if v in makers and v not in wanted else ()))
+
+    want([*graph.outputs, *(v for node in kept if node.effectful for v in node.inputs)])
+    placed: dict[Node, list[Node]] = {}
+    for wide, readers in reversed(runs):
+        region = regions.region(readers, wanted, afresh=True)
+        if not region.results:
+            continue
+        region = loops.merged(region)
+        # Reading an earlier loop's maxima and sums is cheaper, unless that loop would run for them alone.
+        is_better = wide in only_statistics or loops.skips(region.graph, sizes.of(wide), alike[wide.kind])
+        if not (is_better and loops.is_one_loop(region.graph)) and regions.ties.isdisjoint(region.members):
+            region = loops.merged(regions.region(readers, wanted, afresh=False))
+        want(region.operands)
+        once = single_copies(graph).intersection(v for node in region.members for v in node.outputs)
+        copies.update(once)
+        loop = loops.over(region.graph, sizes.of(wide), alike[wide.kind])
+        if loop is None or any(copies[v] > 1 for v in once):
+            refused.append(wide)
+        else:
+            placed[readers[-1]] = _inlined(loop, region, readers[0])
+    if refused:
+        return graph, refused
+    staying = {node: [node] for node in kept if node.effectful or not wanted.isdisjoint(node.outputs)}
+    replacements = staying | placed
+    nodes = [new for node in graph.nodes for new in replacements.get(node, ())]
+    return in_order(graph.replace(nodes=nodes)), []
+
+
+def _parts(regions: Regions, run: list[Node], loops: "_Loops") -> Iterator[list[Node]]:
+    """Ends a loop where no axis can go on, as between the sums along a matrix's rows and its columns."""
+    while run:
+        readers = run[:_MOST_READERS]
+        # There is no axis at all where a result of the early readers feeds both sides of a later matrix.
+        while not (count := loops.reach(regions.region(readers, None, afresh=False))) and len(readers) > 1:
+            readers = readers[: len(readers) // 2]
+        count = count or len(run[:_MOST_READERS])
+        yield run[:count]
+        run = run[count:]
+
+
+def _inlined(loop: Graph, region: Region, like: Node) -> list[Node]:
+    """The nodes of `loop`, reading and making the values that `region` stands for."""
+    names = dict(zip(loop.inputs, region.operands))
+    source = like.source.replace(name_stack=like.source.name_stack.extend(TILES_SCOPE))
+    nodes = [node.cloned(names).replace(source=source) for node in loop.nodes]
+    results = {names[new]: v for new, v in zip(loop.outputs, region.results, strict=True)}
+    return [n.rewired(results).replace(outputs=[results.get(v, v) for v in n.outputs]) for n in nodes]
+
+
+class _Loops:
+    """Equal layers have equal regions, so each is studied once."""
+
+    def __init__(self, skip_masked: bool) -> None:
+        self._skip_masked = skip_masked
+        self._first: dict[str, Graph] = {}
+        self._reaches: dict[Graph, int] = {}
+        self._bands: dict[tuple[Graph, int], Graph | None] = {}
+        self._loops: dict[tuple[Graph, int], Graph | None] = {}
+
+    def _like(self, region: Graph) -> Graph:
+        arrays = [id(v.value) for v in region.constants() if not v.is_literal]
+        contexts = {str(node.context) for node in region.nodes if node.op.startswith("random")}
+        key = fingerprint(region, [v.sharding for v in region.inputs], arrays, contexts)
+        return self._first.setdefault(key, region)
+
+    def merged(self, region: Region) -> Region:
+        """`region` with one input, and so one slice, for the uses of a value that every axis cuts alike."""
+        like, first, same = self._like(region.graph), dict[Any, Var](), dict[Var, Var]()
+        for operand, v, twin in zip(region.operands, region.graph.inputs, like.inputs):
+            axes = tuple(tuple(labels.axes.get(twin, ())) for labels in labellings(like).values())
+            same[v] = first.setdefault((operand, axes), v)
+        nodes = [node.rewired(same) for node in region.graph.nodes]
+        graph = Graph(list(first.values()), nodes, region.graph.outputs)
+        return region._replace(graph=graph, operands=[operand for operand, _ in first])
+
+    def is_one_loop(self, region: Graph) -> bool:
+        return any(not way.late for way in ways(self._like(region)))
+
+    def reach(self, region: Region) -> int:
+        """How many of the region's readers one loop can take."""
+        if (first := self._like(region.graph)) not in self._reaches:
+            found = ways(region.graph)
+            lates = ([not way.late.isdisjoint(made) for made in region.readers] for way in found)
+            self._reaches[first] = max(([*late, True].index(True) for late in lates), default=0)
+        return self._reaches[first]
+
+    def skips(self, region: Graph, limit: int, alike: int) -> Graph | None:
+        """The region in bands, if masked keys can be skipped."""
+        if self._skip_masked and (key := (self._like(region), limit)) not in self._bands:
+            loop = functools.partial(_band_loop, limit=limit)
+            self._bands[key] = _with_axis_names(region, lambda: in_bands(key[0], limit, alike, loop))
+        return self._bands[key] if self._skip_masked else None
+
+    def over(self, region: Graph, limit: int, alike: int) -> Graph | None:
+        if (key := (self._like(region), limit)) not in self._loops:
+            banded = self.skips(region, limit, alike)
+            self._loops[key] = banded or _with_axis_names(region, lambda: _loop(*key))
+        return self._loops[key]
+
+
+def _with_axis_names(region: Graph, build: Callable[[], Graph | None]) -> Graph | None:
+    """Runs `build` as if inside the `shard_map`s around `region`, whose axes its collectives name."""
+    with region.nodes[0].context.manager:
+        mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.manual_axes:
+        return build()
+    built = []
+    named = [(name, mesh.shape[name]) for name in mesh.manual_axes]
+    jax.make_jaxpr(lambda: built.append(build()), axis_env=named)()
+    return built[0]
+
+
+def _band_loop(band: Graph, limit: int) -> Graph | None:
+    """At least two tiles. Outside a loop, XLA merges the copies of a band's scores, and keeps them."""
+    return _loop(band, min(limit, math.ceil(size(widest(band)) / 2)))
+
+
+def _loop(region: Graph, limit: int) -> Graph | None:
+    """`region` in tiles of at most `limit` elements, or None if it has no axis to cut.
+
+    The best axis needs one loop, lies within a device, and has the least overhead. Heads have none, as each
+    has its own keys. Queries have some, as every tile reads all the keys.
+    """
+    count = math.ceil(size(widest(region)) / limit)
+    if count <= 1 or not region.inputs:  # XLA fuses what is made from positions alone.
+        return region
+
+    def rank(way: Way) -> tuple[bool, bool, int, bool]:
+        has_remainder = way.rows % _dividing(way.rows, count) > 0
+        return bool(way.late), way.is_sharded, way.overhead // _SAME_OVERHEAD, has_remainder
+
+    for way in sorted(ways(region), key=rank):
+        try:
+            loop = Splitter(region, concrete_meshes(region), way.seeds).split(_dividing(way.rows, count))
+        except CannotSplitError:
+            continue
+        loop = with_invariants_inside(loop)
+        if way.rows < count:  # One head, say, is still too much: go on along another axis.
+            finer = Sizes(tuple((kind, limit) for kind in KINDS), skip_masked=False, smallest=limit)
+            loop = _inside(loop, functools.partial(in_tiles, sizes=finer))
+        return loop
+    return None
+
+
+def _inside(loop: Graph, rewrite: Callable[[Graph], Graph]) -> Graph:
+    """`loop` with its body rewritten. On a mesh that lies within a `shard_map`."""
+
+    def inside(node: Node) -> Node:
+        return node.map_bodies(rewrite if node.op == "scan" else lambda body: _inside(body, rewrite))
+
+    return loop.with_nodes(map(inside, loop.nodes))
+
+
+def _dividing(rows: int, count: int) -> int:
+    options = range(count, min(_TO_DIVIDE * count, rows) + 1)
+    return next((n for n in options if rows % n == 0), min(count, rows))

@@ -1,0 +1,51 @@
+"""The README's examples, and the scripts that the manual points to."""
+
+import json
+import os
+import pathlib
+import re
+import shlex
+import subprocess
+import sys
+
+import autofit
+
+ROOT = pathlib.Path(__file__).parents[2]
+README = (ROOT / "README.md").read_text()
+
+
+def script(name, *argv):
+    command = [sys.executable, ROOT / "scripts" / name, *map(str, argv)]
+    quick = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, env=quick)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_decorator_example():
+    (example,) = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
+    names = {}
+    exec(example, names)
+    report = names["train_step"].tune(names["weights"], names["x"])
+    assert report.plan != autofit.Plan() and report.peak_bytes <= report.budget_bytes
+
+
+def test_the_first_command_and_a_training_run_with_its_result(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    first = re.search(r"autofit (search configs/small_transformer\.py.*)", README)[1]
+    code, out, _ = command(*shlex.split(first, comments=True), "-o", tmp_path / "tuned.py")
+    assert code == 0 and "* chosen" in out
+    losses = re.findall(r"loss\s+([\d.]+)", script("train.py", tmp_path / "tuned.py", "--steps", 6))
+    assert float(losses[-1]) < float(losses[0])
+
+
+def test_every_link_in_the_manual_leads_to_a_file():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\(([^):#]+)[)#]", page.read_text())]
+    assert links and [(page, link) for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_device_check_runs_on_the_cpu(tmp_path):
+    script("verify_on_device.py", "--small", "--output", tmp_path / "result.json")
+    checks = json.loads((tmp_path / "result.json").read_text())["checks"]
+    assert len(checks) == 8 and all(checks.values())
