@@ -82,10 +82,10 @@ def _over_axis(name: object, node: Node, rule: NodeAxes) -> Iterator[_Transfer]:
     size, is_summed = next(iter(held.values())).size, False
     for v, axis in held.items():
         rows = v.shape[axis.dim] // size if v.shape[axis.dim] % size == 0 else 1
-        tiles = rule.follow(v, Axis(axis.dim + len(v.shape), 1, max(rows, 1)))
-        if wanted and any(_agrees(tile.outputs[0], result, wanted) for tile in tiles):
+        slicings = rule.follow(v, Axis(axis.dim + len(v.shape), 1, max(rows, 1)))
+        if wanted and any(_agrees(slicing.outputs[0], result, wanted) for slicing in slicings):
             continue
-        if any(_is_partial_sum(tile, node, held, wanted) for tile in tiles):
+        if any(_is_partial_sum(slicing, node, held, wanted) for slicing in slicings):
             is_summed = True
         elif wanted and node.op not in kinds.PRODUCTS and v.elements >= result.elements:
             yield _Transfer(v, v.bytes * (size - 1) / size)  # From one dimension to another, all to all.
@@ -105,9 +105,9 @@ def _agrees(place: Axis | None, v: Var, axis: MeshAxis) -> bool:
     return place is not None and place.dim == axis.dim + len(v.shape)
 
 
-def _is_partial_sum(tile: Slicing, node: Node, held: dict[Var, MeshAxis], wanted: MeshAxis | None) -> bool:
+def _is_partial_sum(slicing: Slicing, node: Node, held: dict[Var, MeshAxis], wanted: MeshAxis | None) -> bool:
     """Whether each device can sum its own part: no operand is sharded along the result's dimension."""
-    places = [(v, place) for v, place in zip(node.inputs, tile.inputs) if v in held]
+    places = [(v, place) for v, place in zip(node.inputs, slicing.inputs) if v in held]
     if wanted is not None:
         places = [(v, place) for v, place in places if place is not None or node.op in kinds.PRODUCTS]
-    return tile.reduce is not None and all(_agrees(place, v, held[v]) for v, place in places)
+    return slicing.reduce is not None and all(_agrees(place, v, held[v]) for v, place in places)

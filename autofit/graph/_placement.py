@@ -147,11 +147,11 @@ class _Spread:
         for v, (name, dim, size) in sharded:
             # Each device's shard is followed as one row. An uneven dimension is followed entry by entry.
             shard = max(v.shape[dim] // size, 1) if v.shape[dim] % size == 0 else 1
-            for tile in rule.follow(v, Axis(dim + len(v.shape), inner=shard)):
-                if (id(tile), name) in followed:  # Or a node with many operands would take their square.
+            for slicing in rule.follow(v, Axis(dim + len(v.shape), inner=shard)):
+                if (id(slicing), name) in followed:  # Or a node with many operands would take their square.
                     continue
-                followed[id(tile), name] = tile
-                reached = zip(node.outputs, tile.outputs) if forward else zip(node.inputs, tile.inputs)
+                followed[id(slicing), name] = slicing
+                reached = zip(node.outputs, slicing.outputs) if forward else zip(node.inputs, slicing.inputs)
                 for u, axis in reached:
                     if axis is not None:
                         self.offer(u, MeshAxis(name, axis.dim - len(u.shape), size))

@@ -44,13 +44,13 @@ def follow(node: Node, v: Var, axis: Axis) -> list[Slicing]:
 
 
 class _Factors:
-    """A rule's factors, and the tiles made from them so far."""
+    """A rule's factors, and the slicings made from them so far."""
 
     def __init__(self, factors: Sequence[Factor]) -> None:
         self._factors = [(factor, (*factor.inputs, *factor.outputs)) for factor in factors]
         self._tiles: dict[tuple[int, int, int], Slicing] = {}
 
-    def tiles(self, places: Sequence[int], axis: Axis) -> list[Slicing]:
+    def slicings(self, places: Sequence[int], axis: Axis) -> list[Slicing]:
         """Those that slice an operand or result at one of `places` along `axis`."""
         found = []
         for i, (factor, dims) in enumerate(self._factors):
@@ -58,11 +58,11 @@ class _Factors:
                 if place < len(dims) and dims[place] == axis.dim:
                     per_row, left = divmod(axis.inner, factor.blocks[place] if factor.blocks else 1)
                     if not left:
-                        found.append(self._tile(i, axis.outer, per_row))
+                        found.append(self._slicing(i, axis.outer, per_row))
                     break
         return found
 
-    def _tile(self, index: int, outer: int, blocks_per_row: int) -> Slicing:
+    def _slicing(self, index: int, outer: int, blocks_per_row: int) -> Slicing:
         key = (index, outer, blocks_per_row)
         if key not in self._tiles:
             factor, dims = self._factors[index]
@@ -82,8 +82,8 @@ _shared_factors = functools.lru_cache(maxsize=1024)(_Factors)
 class NodeAxes:
     """One node's rule, indexed by value and dimension, for those who follow many axes through it.
 
-    A tile is made once, and all the values in it give that same object. So a walk that skips a node's
-    known tiles takes time in proportion to the node's operands, and not to their square.
+    A slicing is made once, and all the values in it give that same object. So a walk that skips a node's
+    known slicings takes time in proportion to the node's operands, and not to their square.
     """
 
     __slots__ = ("_factors", "_joined", "_places", "_units", "node", "values")
@@ -109,7 +109,7 @@ class NodeAxes:
             self._factors = _shared_factors(
                 tuple(Factor(tuple(a), tuple(b), kind, tuple(blocks)) for a, b, kind, blocks in rule)
             )
-        return self._factors.tiles(self._places[v], axis)
+        return self._factors.slicings(self._places[v], axis)
 
     def _follow_joined(self, axis: Axis, rows: int, cuts: Sequence[int]) -> list[Slicing]:
         """Whole batches joined end to end, such as two views of each image, are still sliced by row."""

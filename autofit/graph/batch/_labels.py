@@ -106,7 +106,7 @@ class Follower:
         first, along = stack[0]
         rows = along.rows(first)
         axes: dict[Var, list[Axis]] = {}
-        # Tiles go by identity, as comparing one would read all its operands.
+        # Slicings go by identity, as comparing one would read all its operands.
         followed: dict[tuple[int, int], Slicing] = {}
         while stack:
             v, axis = stack.pop()
@@ -119,10 +119,10 @@ class Follower:
             if self.shards:
                 stack += self._through_shard_maps(v, axis, rows)
             for node in self.nodes.get(v, ()):
-                for tile in node.follow(v, axis):
-                    if (key := (id(node), id(tile))) not in followed:
-                        followed[key] = tile
-                        places = zip(node.values, tile.inputs + tile.outputs)
+                for slicing in node.follow(v, axis):
+                    if (key := (id(node), id(slicing))) not in followed:
+                        followed[key] = slicing
+                        places = zip(node.values, slicing.inputs + slicing.outputs)
                         stack += [(u, found) for u, found in places if found is not None]
         return Labels(rows, axes)
 

@@ -68,7 +68,7 @@ def _with_consumers(
     replaces, makers = replacements(graph, loop, found, aliases), graph.producers()
 
     def saves(group: Group) -> bool:
-        spared = [v for v in made if v in group.taken and all(node in group.tiles for node in readers[v])]
+        spared = [v for v in made if v in group.taken and all(node in group.slicings for node in readers[v])]
         stored = [v for v in group.given if v not in outputs and v not in replaces]
         stored += [v for v in group.taken if v in makers and makers[v].op in kinds.FUSIBLE]
         if only_sums and (len(group.given) != 1 or not replaces.keys() >= set(group.given)):
@@ -87,7 +87,7 @@ def replacements(graph: Graph, loop: Node, found: Sequence[Group], aliases: Alia
 
     def dying(group: Group) -> Iterable[Var]:
         for v in group.taken:
-            if v not in lasting and not isinstance(v, Const) and all(n in group.tiles for n in readers[v]):
+            if v not in lasting and not isinstance(v, Const) and all(n in group.slicings for n in readers[v]):
                 yield v
 
     for group in found:

@@ -33,7 +33,7 @@ class Group(NamedTuple):
       given: The stacks that they make, and that something else reads.
     """
 
-    tiles: Mapping[Node, Slicing]
+    slicings: Mapping[Node, Slicing]
     taken: Collection[Var]
     given: Collection[Var]
 
@@ -45,53 +45,55 @@ def groups(graph: Graph, loop: Node, seeds: Iterable[Var]) -> list[Group]:
 
 def finishing(graph: Graph, loop: Node, seeds: Iterable[Var]) -> list[Group]:
     """The part of that which leads to an output or to a reduction. `loop` need not be in `graph` yet."""
-    tiles, outputs, makers = _following(graph, loop, seeds), set(graph.outputs), _makers(graph)
-    last = [node for node, tile in tiles.items() if tile.reduce or not outputs.isdisjoint(node.outputs)]
-    kept = closure(last, lambda node: (maker for v in node.inputs if (maker := makers.get(v)) in tiles))
-    return _grouped(graph, {node: tile for node, tile in tiles.items() if node in kept})
+    slicings, outputs, makers = _following(graph, loop, seeds), set(graph.outputs), _makers(graph)
+    last = [
+        node for node, slicing in slicings.items() if slicing.reduce or not outputs.isdisjoint(node.outputs)
+    ]
+    kept = closure(last, lambda node: (maker for v in node.inputs if (maker := makers.get(v)) in slicings))
+    return _grouped(graph, {node: slicing for node, slicing in slicings.items() if node in kept})
 
 
 def _following(graph: Graph, loop: Node, seeds: Iterable[Var]) -> dict[Node, Slicing]:
     layered = dict.fromkeys((v for v in seeds if not v.sharded_over(0)), LAYERS)
     inside = set(loop.outputs).intersection(layered)
     early, late = _needed_before(graph, loop), set(loop.outputs) - inside
-    tiles: dict[Node, Slicing] = {}
+    slicings: dict[Node, Slicing] = {}
     for node in graph.nodes:
         if node is loop or node in early:
             continue
         first = next((v for v in node.inputs if v in layered), None)
         is_late = not node.repeatable or not late.isdisjoint(node.inputs)
-        if first and not is_late and (tile := _tile(graph, node, first, layered[first], layered)):
-            tiles[node] = tile
-            layered.update(_stacks(node.outputs, tile.outputs))
-            (late if tile.reduce else inside).update(node.outputs)
+        if first and not is_late and (slicing := _slicing(graph, node, first, layered[first], layered)):
+            slicings[node] = slicing
+            layered.update(_stacks(node.outputs, slicing.outputs))
+            (late if slicing.reduce else inside).update(node.outputs)
         elif is_late or not inside.isdisjoint(node.inputs):
             late.update(node.outputs)
-    return tiles
+    return slicings
 
 
-def _grouped(graph: Graph, tiles: Mapping[Node, Slicing]) -> list[Group]:
-    return [_with_feeders(graph, {node: tiles[node] for node in nodes}) for nodes in _connected(tiles)]
+def _grouped(graph: Graph, slicings: Mapping[Node, Slicing]) -> list[Group]:
+    return [_with_feeders(graph, {node: slicings[node] for node in nodes}) for nodes in _connected(slicings)]
 
 
-def _with_feeders(graph: Graph, tiles: Mapping[Node, Slicing]) -> Group:
+def _with_feeders(graph: Graph, slicings: Mapping[Node, Slicing]) -> Group:
     """These nodes, with the cheap ones behind them. Whatever else reads those has a copy of its own."""
-    made = {v for node in tiles for v in _stacks(node.outputs, tiles[node].outputs)}
+    made = {v for node in slicings for v in _stacks(node.outputs, slicings[node].outputs)}
     readers, outputs = _readers(graph), set(graph.outputs)
-    given = [v for v in made if v in outputs or any(node not in tiles for node in readers[v])]
-    found, taken, makers = dict(tiles), dict[Var, None](), _makers(graph)
+    given = [v for v in made if v in outputs or any(node not in slicings for node in readers[v])]
+    found, taken, makers = dict(slicings), dict[Var, None](), _makers(graph)
 
     def behind(node: Node) -> Iterable[Node]:
         for v, axis in _stacks(node.inputs, found[node].inputs).items():
             if (maker := makers.get(v)) in found:
                 continue
-            if maker and maker.op in _CHEAP and (tile := _tile(graph, maker, v, axis, {v: axis})):
-                found[maker] = tile
+            if maker and maker.op in _CHEAP and (slicing := _slicing(graph, maker, v, axis, {v: axis})):
+                found[maker] = slicing
                 yield maker
             else:
                 taken[v] = None
 
-    closure(tiles, behind)
+    closure(slicings, behind)
     position = _positions(graph)
     ordered = {node: found[node] for node in sorted(found, key=position.__getitem__)}
     return Group(ordered, taken, sorted(given, key=lambda v: position[makers[v]]))
@@ -101,20 +103,20 @@ def _stacks(values: Iterable[Var], axes: Iterable[Axis | None]) -> dict[Var, Axi
     return {v: axis for v, axis in zip(values, axes) if axis}
 
 
-def _tile(graph: Graph, node: Node, v: Var, axis: Axis, known: Mapping[Var, Axis]) -> Slicing | None:
+def _slicing(graph: Graph, node: Node, v: Var, axis: Axis, known: Mapping[Var, Axis]) -> Slicing | None:
     """How `node` runs on one layer of `v`, if it can and that agrees with the `known` stacks."""
     if node.op not in _BY_LAYER or is_tied(graph, node):
         return None
-    for tile in follow(node, v, axis):
-        pairs = list(zip((*node.inputs, *node.outputs), (*tile.inputs, *tile.outputs)))
+    for slicing in follow(node, v, axis):
+        pairs = list(zip((*node.inputs, *node.outputs), (*slicing.inputs, *slicing.outputs)))
         if any(known.get(u, a) != a or (a and (a.dim, a.outer) != (0, 1)) for u, a in pairs):
             continue
         if any(a and (u.sharded_over(0) or not u.elements) for u, a in pairs):
             continue
         # The layers' parts are stacked until the loop ends, so they must be small, and must not be rounded.
         result = node.outputs[0]
-        if not tile.reduce or not (result.shape or is_widened(tile.reduce, result.dtype)):
-            return tile
+        if not slicing.reduce or not (result.shape or is_widened(slicing.reduce, result.dtype)):
+            return slicing
     return None
 
 
@@ -126,14 +128,14 @@ def _needed_before(graph: Graph, loop: Node) -> Collection[Node]:
     return closure(first, lambda node: (makers[v] for v in node.inputs if v in makers))
 
 
-def _connected(tiles: Mapping[Node, Slicing]) -> list[list[Node]]:
+def _connected(slicings: Mapping[Node, Slicing]) -> list[list[Node]]:
     at: dict[Var, list[Node]] = {}
-    stacks = {n: _stacks((*n.inputs, *n.outputs), (*t.inputs, *t.outputs)) for n, t in tiles.items()}
+    stacks = {n: _stacks((*n.inputs, *n.outputs), (*t.inputs, *t.outputs)) for n, t in slicings.items()}
     for node, values in stacks.items():
         for v in values:
             at.setdefault(v, []).append(node)
     found, seen = [], set[Node]()
-    for node in tiles:
+    for node in slicings:
         if node not in seen:
             found.append(list(closure([node], lambda n: (other for v in stacks[n] for other in at[v]))))
             seen.update(found[-1])

@@ -21,14 +21,14 @@ def joined(graph: Graph, loop: Node, groups: Sequence[Group], replaces: Mapping[
     """`graph` with `groups` inside `loop`. Each result in `replaces` overwrites the stack that it maps to."""
     builder = _Builder(loop)
     for group in groups:
-        for node, tile in group.tiles.items():
-            builder.add(node, tile)
+        for node, slicing in group.slicings.items():
+            builder.add(node, slicing)
         for v in group.given:
             builder.give(v, replaces.get(v))
     gone = {v for node in builder.after for v in node.outputs}.union(builder.ys)
     nodes = [node for node in graph.nodes if node is loop or gone.isdisjoint(node.outputs)]
     # A new loop stands where its first node did.
-    first = loop if loop in nodes else next(iter(groups[0].tiles))
+    first = loop if loop in nodes else next(iter(groups[0].slicings))
     earlier = set(itertools.takewhile(lambda node: node is not first, graph.nodes))
     head, tail = ([n for n in nodes if n is not loop and (n in earlier) == side] for side in (True, False))
     return prune(graph.replace(nodes=in_order([*head, *builder.nodes(), *tail])))
@@ -50,20 +50,22 @@ class _Builder:
         self.wholes = dict(self.consts)
         self.steps = dict(self.xs)
 
-    def add(self, node: Node, tile: Slicing) -> None:
+    def add(self, node: Node, slicing: Slicing) -> None:
         if node.outputs[0] in self.layers:  # Another group has it too.
             return
         rows = Rows(self.length, groups=1, start=0, count=1)
-        inputs = [self._layer(node, v, a) if a else self._whole(v) for v, a in zip(node.inputs, tile.inputs)]
+        inputs = [
+            self._layer(node, v, a) if a else self._whole(v) for v, a in zip(node.inputs, slicing.inputs)
+        ]
         outputs = [
             v.like(shape=rows.shape(v.shape, a)) if a else v.like()
-            for v, a in zip(node.outputs, tile.outputs)
+            for v, a in zip(node.outputs, slicing.outputs)
         ]
-        self.body.append(node.replace(inputs=inputs, outputs=outputs, params=resized(node, tile, rows)))
-        if tile.reduce:
+        self.body.append(node.replace(inputs=inputs, outputs=outputs, params=resized(node, slicing, rows)))
+        if slicing.reduce:
             parts = outputs[0].stacked(self.length)
             self.ys[parts] = outputs[0]
-            self.after.append(node.helper(f"reduce_{tile.reduce}", [parts], node.outputs, axes=(0,)))
+            self.after.append(node.helper(f"reduce_{slicing.reduce}", [parts], node.outputs, axes=(0,)))
         else:
             self.layers.update(zip(node.outputs, outputs))
 

@@ -25,7 +25,7 @@ def streamed(graph: Graph, aliases: layerwise.Aliases, shapes: Collection[Shape]
         graph = _joined(graph, loop, found, aliases)
     for shape in shapes:
         while found := layerwise.finishing(graph, new_loop(graph.nodes[-1], shape), _stacks(graph, shape)):
-            graph = _joined(graph, new_loop(next(iter(found[0].tiles)), shape), found[:1], aliases)
+            graph = _joined(graph, new_loop(next(iter(found[0].slicings)), shape), found[:1], aliases)
     return graph
 
 

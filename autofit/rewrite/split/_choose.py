@@ -14,11 +14,11 @@ from autofit.rewrite.split._blame import held_bytes, held_whole, named, why_unkn
 from autofit.rewrite.split._extremes import with_slice_extremes
 from autofit.rewrite.split._opaque import VOUCHED
 from autofit.rewrite.split._passes import Pass, PassPlanner, is_heavy
-from autofit.rewrite.split._sliceable import Tiling, tile
+from autofit.rewrite.split._sliceable import SlicedGraph, slice_graph
 
 # An operation may run in this many passes. One BatchNorm takes three, and each further one two more.
 _MOST_RUNS = 4
-# Each axis tried costs a tiling of the whole step. Twice as many are looked at as a second tower's.
+# Each axis tried means slicing the whole step. Twice as many are looked at as a second tower's.
 _AXES_TRIED = 4
 # An axis is tried if it covers no less than the best one, less this share.
 _CLOSE_SHARE = 1 / 4
@@ -40,19 +40,21 @@ _ADVICE = "Use remat instead: leave `microbatches` at 1, or let fit_memory choos
 class Split:
     """One way to split a graph: what runs on slices, and in which passes."""
 
-    tiling: Tiling
+    sliced: SlicedGraph
     passes: list[Pass]
 
     @functools.cached_property
     def runs(self) -> Counter[Node]:
-        return Counter(node for this in self.passes if this.sliced for node in this.nodes)
+        return Counter(node for this in self.passes if this.in_slices for node in this.nodes)
 
     def sliced_bytes(self) -> int:
         """The size of the values that never exist in full, less that of those that pair rows up."""
-        labels = self.tiling.labels
+        labels = self.sliced.labels
         made = {v for node in self.runs for v in node.outputs if labels.of(v)}
         made.difference_update(v for this in self.passes for v in this.results)
-        inside = sum(v.bytes for body in self.tiling.bodies.values() for n in body.tiles for v in n.outputs)
+        inside = sum(
+            v.bytes for body in self.sliced.bodies.values() for n in body.slicings for v in n.outputs
+        )
         return inside + sum(v.bytes for v in made)
 
     def work(self) -> float:
@@ -61,7 +63,7 @@ class Split:
 
     def obstacle(self) -> str:
         """The largest operation that still runs whole, in words, unless it is too small to matter."""
-        blockers = self.tiling.blockers
+        blockers = self.sliced.blockers
         largest = max((v.bytes for node in self.runs for v in node.outputs), default=0)
         worst = max(blockers, key=held_bytes, default=None)
         if worst is None or held_bytes(worst) < _NAMED_SHARE * largest:
@@ -70,27 +72,27 @@ class Split:
 
     def objection(self) -> str | None:
         """Why this split is not worth making, if it is not."""
-        runs, tiling = self.runs, self.tiling
+        runs, sliced = self.runs, self.sliced
         costly = [node for node in runs if is_heavy(node)] or list(runs)
         if (most := max((runs[node] for node in costly), default=0)) > _MOST_RUNS:
-            return _repeats(tiling, [this.results for this in self.passes], most)
+            return _repeats(sliced, [this.results for this in self.passes], most)
         whole = sum(
             _weight(node) * (_WHOLE_LOOP_WEIGHT if node.op in ("scan", "shard_map") else 1)
-            for node in tiling.blockers
+            for node in sliced.blockers
         )
-        if tiling.blockers and sum(map(_weight, runs)) <= _LEAST_SLICED_SHARE * whole:
-            worst = max(tiling.blockers, key=_weight)
-            return f"{held_whole(tiling.blockers[worst], worst)}. Little of the step lies outside it"
+        if sliced.blockers and sum(map(_weight, runs)) <= _LEAST_SLICED_SHARE * whole:
+            worst = max(sliced.blockers, key=_weight)
+            return f"{held_whole(sliced.blockers[worst], worst)}. Little of the step lies outside it"
         return None if runs else "no operation works on the rows of its inputs one by one"
 
 
-def _repeats(tiling: Tiling, results: Sequence[Sequence[Var]], runs: int) -> str:
+def _repeats(sliced: SlicedGraph, results: Sequence[Sequence[Var]], runs: int) -> str:
     """Blames the line that most often ends a pass. `results` are those of each pass."""
-    makers = {v: node for node in tiling.nodes for v in node.outputs}
-    blocked = {makers.get(v): node for node in reversed(tiling.blockers) for v in node.inputs}
+    makers = {v: node for node in sliced.nodes for v in node.outputs}
+    blocked = {makers.get(v): node for node in reversed(sliced.blockers) for v in node.inputs}
     middle = [values for values in results if values][1:-1]
     links = [blocked.get(makers[v], makers[v]) for values in middle for v in values]
-    links = [tiling.blockers.get(node, node) for node in links]
+    links = [sliced.blockers.get(node, node) for node in links]
     lines = list(map(source_line, links))
     line, _ = Counter(lines).most_common(1)[0]
     culprit, cost = links[lines.index(line)], f"an exact split would run parts of the step {runs} times"
@@ -113,15 +115,15 @@ class Chooser:
             self.candidates = [(list(seeds), self.follower.labels(seeds))]
         else:
             self.candidates = [([seed], labels) for seed, labels in likely_batches(graph, self.follower)]
-        self._tilings: dict[int, Tiling] = {}
+        self._sliced: dict[int, SlicedGraph] = {}
         self._splits: dict[tuple[int, int], Split | str] = {}
 
     def _split(self, candidate: int, slices: int) -> Split | str:
         """The split along one of the candidates, or the objection to it."""
-        if candidate not in self._tilings:
-            self._tilings[candidate] = tile(self.graph, self._joined(*self.candidates[candidate]))
+        if candidate not in self._sliced:
+            self._sliced[candidate] = slice_graph(self.graph, self._joined(*self.candidates[candidate]))
         if (candidate, slices) not in self._splits:
-            self._splits[candidate, slices] = _plan(self.graph, self._tilings[candidate], slices)
+            self._splits[candidate, slices] = _plan(self.graph, self._sliced[candidate], slices)
         return self._splits[candidate, slices]
 
     def _joined(self, seeds: list[Seed], labels: Labels) -> Labels:
@@ -171,17 +173,17 @@ def batch_labels(graph: Graph, seeds: Mapping[Var, int]) -> list[Labels]:
     return Chooser(graph, [(v, Axis(dim)) for v, dim in seeds.items()]).best()
 
 
-def _plan(graph: Graph, tiling: Tiling, slices: int) -> Split | str:
-    tiling = with_slice_extremes(graph, tiling, slices)
+def _plan(graph: Graph, sliced: SlicedGraph, slices: int) -> Split | str:
+    sliced = with_slice_extremes(graph, sliced, slices)
     # An opaque call that gives integers may have made a choice, which a second copy could make otherwise.
-    calls = (node for node in tiling.tiles if node.op == VOUCHED)
-    tiling.once.update(v for n in calls if not all(u.is_float for u in n.outputs) for v in n.outputs)
-    planner = PassPlanner(graph, tiling, slices)
+    calls = (node for node in sliced.slicings if node.op == VOUCHED)
+    sliced.once.update(v for n in calls if not all(u.is_float for u in n.outputs) for v in n.outputs)
+    planner = PassPlanner(graph, sliced, slices)
     if planner.count > _MOST_RUNS and (runs := planner.fewest_runs()) > _MOST_RUNS:
-        return _repeats(tiling, planner.forced(), runs)
-    split = Split(tiling, planner.passes())
+        return _repeats(sliced, planner.forced(), runs)
+    split = Split(sliced, planner.passes())
     return split.objection() or split
 
 
 def _leading_dim(split: Split, inputs: Sequence[Var]) -> int:
-    return min((axis.dim for v in inputs if (axis := split.tiling.labels.of(v))), default=0)
+    return min((axis.dim for v in inputs if (axis := split.sliced.labels.of(v))), default=0)

@@ -24,7 +24,7 @@ from autofit.graph import Graph, Node, Tie, ties
 from autofit.graph.axes import Slicing
 from autofit.graph.batch import Labels
 from autofit.rewrite.split._partials import COMBINE, identity, is_narrow
-from autofit.rewrite.split._sliceable import Tiling
+from autofit.rewrite.split._sliceable import SlicedGraph
 
 
 def _note_extreme(number: Any, h: Any, *, kind: str, axes: tuple[int, ...], slices: int) -> list[Any]:
@@ -44,32 +44,32 @@ def _is_extreme(number: Any, own: Any, tops: Any, *, kind: str, axes: tuple[int,
 EXTREME_OPS: dict[str, Callable[..., list[Any]]] = {"note_extreme": _note_extreme, "is_extreme": _is_extreme}
 
 
-def with_slice_extremes(graph: Graph, tiling: Tiling, slices: int) -> Tiling:
-    """`tiling`, with each mask of an extreme over the rows made as above."""
+def with_slice_extremes(graph: Graph, sliced: SlicedGraph, slices: int) -> SlicedGraph:
+    """`sliced`, with each mask of an extreme over the rows made as above."""
     found = {
         decision: reduction
         for decision, tie in ties(graph).items()
-        if decision in tiling.tiles
+        if decision in sliced.slicings
         and (reduction := _masked_reduction(tie))
-        and reduction.outputs[0] in tiling.partial
+        and reduction.outputs[0] in sliced.partial
     }
     if not found:
-        return tiling
-    labels = Labels(tiling.labels.rows, dict(tiling.labels.axes))
+        return sliced
+    labels = Labels(sliced.labels.rows, dict(sliced.labels.axes))
     result = dataclasses.replace(
-        tiling,
+        sliced,
         labels=labels,
         nodes=[],
-        tiles=dict(tiling.tiles),
-        partial=dict(tiling.partial),
-        once=set(tiling.once),
+        slicings=dict(sliced.slicings),
+        partial=dict(sliced.partial),
+        once=set(sliced.once),
     )
-    for node in tiling.nodes:
+    for node in sliced.nodes:
         if node not in found:
             result.add(node)
             continue
         (h,), (top,), (mask,) = found[node].inputs, found[node].outputs, node.outputs
-        kind, rows, tops, own = tiling.partial[top], tiling.labels.of(h), top.stacked(slices), mask.like()
+        kind, rows, tops, own = sliced.partial[top], sliced.labels.of(h), top.stacked(slices), mask.like()
         how = {"kind": kind, "axes": tuple(found[node].params["axes"])}
         note = node.helper("note_extreme", [h], [tops, own], slices=slices, **how)
         result.add(note, Slicing((rows,), (None, rows), kind))
@@ -78,7 +78,7 @@ def with_slice_extremes(graph: Graph, tiling: Tiling, slices: int) -> Tiling:
         if is_narrow(h.dtype):
             result.once.add(own)
         labels.axes[own] = labels.axes[mask]
-        del result.tiles[node]
+        del result.slicings[node]
     return result
 
 

@@ -1,4 +1,4 @@
-"""Running tiled nodes on one slice: the same primitives, with the slice's sizes and position."""
+"""Running sliced nodes on one slice: the same primitives, with the slice's sizes and position."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -14,46 +14,46 @@ from autofit.rewrite.split._extremes import EXTREME_OPS
 from autofit.rewrite.split._partials import is_widened, widened, with_wide_result
 from autofit.rewrite.split._resize import resized
 from autofit.rewrite.split._rows import Rows
-from autofit.rewrite.split._sliceable import Tiling
+from autofit.rewrite.split._sliceable import SlicedGraph
 from autofit.rewrite.split._typed import here, placed, sharding_of
 
 
 class OneSlice(Evaluator):
-    """Runs tiled nodes on `rows`. `first` is whether these rows are the ones that see the addends."""
+    """Runs sliced nodes on `rows`. `first` is whether these rows are the ones that see the addends."""
 
-    def __init__(self, tiling: Tiling, rows: Rows, first: Any, meshes: MeshMap | None) -> None:
+    def __init__(self, sliced: SlicedGraph, rows: Rows, first: Any, meshes: MeshMap | None) -> None:
         super().__init__(meshes)
-        self.tiling, self.rows, self.first = tiling, rows, first
+        self.sliced, self.rows, self.first = sliced, rows, first
 
     def node(self, node: Node, args: Sequence[Any]) -> Sequence[Any]:
-        tile = self.tiling.tiles.get(node)
-        if tile is None:
+        slicing = self.sliced.slicings.get(node)
+        if slicing is None:
             results = super().node(node, args)
-            return list(map(self._own_rows, node.outputs, results)) if node in self.tiling.cut else results
+            return list(map(self._own_rows, node.outputs, results)) if node in self.sliced.cut else results
         args = self._operands(node, args)
-        if node in self.tiling.bodies:
+        if node in self.sliced.bodies:
             branches = range(len(node.bodies))
             return self.call(node, args, *(functools.partial(self._body, node, i) for i in branches))
-        if self.tiling.origins(node.outputs):
+        if self.sliced.origins(node.outputs):
             return super().node(node, args)
         if node.op in EXTREME_OPS:
             return EXTREME_OPS[node.op](here(self.rows.number), *args, **node.params)
-        if is_widened(self.tiling.partial.get(node.outputs[0]), node.outputs[0].dtype):
+        if is_widened(self.sliced.partial.get(node.outputs[0]), node.outputs[0].dtype):
             return [widened(x) for x in self.bind(node, *with_wide_result(node, args))]
-        axis = tile.outputs[0]
+        axis = slicing.outputs[0]
         if node.op == BARRIER:
             return self.bind(node, args, node.params)
-        out, source = node.outputs[0], tile.inputs[0] if node.inputs else None
+        out, source = node.outputs[0], slicing.inputs[0] if node.inputs else None
         rows = self.rows_of(out)
         if node.op == "iota" and axis and node.params["dimension"] == axis.dim:
             return [self._placed(rows.iota(out.shape, axis, out.dtype), out)]
         if node.op == "random_bits" and axis and source is None:
             bits = rows.random_bits(args[0], out.shape, axis, node.params["bit_width"])
             return [self._placed(bits, out)]
-        return self.bind(node, args, resized(node, tile, rows))
+        return self.bind(node, args, resized(node, slicing, rows))
 
     def rows_of(self, v: Var) -> Rows:
-        return self.rows.on_one_of(self.tiling.share(v))
+        return self.rows.on_one_of(self.sliced.share(v))
 
     def scan_into(self, node: Node, env: Env, totals: Mapping[Var, Any]) -> None:
         """Like `step` for a scan, but each stacked sum in `totals` comes out with its total added.
@@ -86,7 +86,7 @@ class OneSlice(Evaluator):
 
     def _operands(self, node: Node, args: Sequence[Any]) -> list[Any]:
         args = self._sliced_constants(node.inputs, args)
-        for i in self.tiling.addends.get(node, ()):
+        for i in self.sliced.addends.get(node, ()):
             args[i] = self._counted_once(args[i])
         return args
 
@@ -98,7 +98,7 @@ class OneSlice(Evaluator):
         return jnp.where(here(self.first), addend, jnp.zeros_like(addend))
 
     def _own_rows(self, v: Var, full: Any) -> Any:
-        axis = self.tiling.labels.of(v)
+        axis = self.sliced.labels.of(v)
         if axis is None:
             return full
         if any(jax.typeof(full).sharding.spec):
@@ -109,13 +109,13 @@ class OneSlice(Evaluator):
         return [self._own_rows(v, x) if isinstance(v, Const) else x for v, x in zip(values, args)]
 
     def _body(self, node: Node, index: int, args: Sequence[Any]) -> list[Any]:
-        tiling = self.tiling.bodies[node]
-        inside = OneSlice(tiling, self.rows.on_one_of(self.tiling.devices[node]), self.first, self.meshes)
-        graph = tiling.graphs[index]
+        sliced = self.sliced.bodies[node]
+        inside = OneSlice(sliced, self.rows.on_one_of(self.sliced.devices[node]), self.first, self.meshes)
+        graph = sliced.graphs[index]
         results = inside._sliced_constants(graph.outputs, inside.graph(graph, args))
         if node.op == "cond":  # One branch may give a constant where another gives a sum.
-            for i in tiling.summed:
-                if graph.outputs[i] not in tiling.partial:
+            for i in sliced.summed:
+                if graph.outputs[i] not in sliced.partial:
                     results[i] = inside._counted_once(results[i])
         return results
 

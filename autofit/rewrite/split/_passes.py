@@ -1,4 +1,4 @@
-"""Grouping a tiled graph into passes over the slices.
+"""Grouping a sliced graph into passes over the slices.
 
 A sum that feeds work on rows, such as a token count, must be finished before that work starts, so the
 work goes in a later pass. A pass makes again whatever rows it needs from earlier ones, unless they are
@@ -28,7 +28,7 @@ from autofit.cost import node_flops
 from autofit.graph import BARRIER, Graph, Node, Tie, Var, choices, kinds, ragged, ties
 from autofit.graph.batch import is_transparent
 from autofit.rewrite.split._extremes import EXTREME_OPS
-from autofit.rewrite.split._sliceable import Tiling
+from autofit.rewrite.split._sliceable import SlicedGraph
 
 # These two are shares of one slice of the largest value, which is the least that a split must hold.
 # A value this small in full may be stacked for a later pass, rather than made again.
@@ -41,14 +41,14 @@ _WHOLE_SHARE = 1 / 4
 class Pass:
     """`before` runs whole, once. Then `nodes` run on each slice, and give `results` in full.
 
-    A pass that is not `sliced` does so little, such as counting tokens, that it runs on all rows at once.
+    A pass that is not `in_slices` does so little, such as counting tokens, that it runs on all rows at once.
     """
 
     before: list[Node] = dataclasses.field(default_factory=list)
     nodes: list[Node] = dataclasses.field(default_factory=list)
     results: list[Var] = dataclasses.field(default_factory=list)
     finished: set[Var] = dataclasses.field(default_factory=set)  # Read as earlier passes gave them.
-    sliced: bool = True
+    in_slices: bool = True
 
 
 def is_heavy(node: Node) -> bool:
@@ -56,20 +56,22 @@ def is_heavy(node: Node) -> bool:
 
 
 class PassPlanner:
-    """Plans the passes of one tiling, for one number of slices."""
+    """Plans the passes of one sliced graph, for one number of slices."""
 
-    def __init__(self, graph: Graph, tiling: Tiling, slices: int) -> None:
-        self.tiling, self.tiles, self.slices = tiling, tiling.tiles, slices
-        self.maker = {v: node for node in tiling.nodes if node in self.tiles for v in node.outputs}
-        self.order = {node: i for i, node in enumerate(tiling.nodes)}
-        self.largest = max((v.bytes for v in self.maker if v not in tiling.partial), default=0)
-        self.on_rows = {node for node, tile in self.tiles.items() if any((*tile.inputs, *tile.outputs))}
+    def __init__(self, graph: Graph, sliced: SlicedGraph, slices: int) -> None:
+        self.sliced, self.slicings, self.slices = sliced, sliced.slicings, slices
+        self.maker = {v: node for node in sliced.nodes if node in self.slicings for v in node.outputs}
+        self.order = {node: i for i, node in enumerate(sliced.nodes)}
+        self.largest = max((v.bytes for v in self.maker if v not in sliced.partial), default=0)
+        self.on_rows = {
+            node for node, slicing in self.slicings.items() if any((*slicing.inputs, *slicing.outputs))
+        }
         left_whole = self.small_tails()
-        self.tiles = {node: tile for node, tile in self.tiles.items() if node not in left_whole}
+        self.slicings = {node: slicing for node, slicing in self.slicings.items() if node not in left_whole}
         self.maker = {v: node for v, node in self.maker.items() if node not in left_whole}
-        self.once = set(tiling.once)
+        self.once = set(sliced.once)
         self.inside_ties: set[Var] = set()  # Made along with their decision, and never stacked apart.
-        needed = [v for node in tiling.nodes for v in node.inputs if self.needs_finished(node, v)]
+        needed = [v for node in sliced.nodes for v in node.inputs if self.needs_finished(node, v)]
         self.results = dict.fromkeys(v for v in (*needed, *graph.outputs) if v in self.maker)
         self.find_single_copies(graph)
         # The first and last pass that may give each result, with as few passes as there can be.
@@ -80,9 +82,9 @@ class PassPlanner:
 
     def needs_finished(self, node: Node, v: Var) -> bool:
         """Whether `node` reads `v` in full, and not as made in the same slice."""
-        if node not in self.tiles or v not in self.maker:
+        if node not in self.slicings or v not in self.maker:
             return True
-        return v in self.tiling.partial and node in self.on_rows
+        return v in self.sliced.partial and node in self.on_rows
 
     def find_single_copies(self, graph: Graph) -> None:
         # A whole loop is run again with its choices, and its residuals are all of the second copy.
@@ -96,13 +98,13 @@ class PassPlanner:
             elif tie.decision in self.order:
                 self.keep_sources(tie)
         # A tie across a call is made afresh by any pass that needs it, unless part of it is stacked.
-        given = self.results.keys() | self.tiling.partial.keys()
+        given = self.results.keys() | self.sliced.partial.keys()
         while held := [t for t in spanning if any(v in given or v in self.once for v in t.values)]:
             for tie in held:
                 self.keep_sources(tie)
                 spanning.remove(tie)
         self.inside_ties.update(*(tie.values for tie in spanning))
-        self.once = (self.once - self.inside_ties - self.tiling.local.keys()) & self.maker.keys()
+        self.once = (self.once - self.inside_ties - self.sliced.local.keys()) & self.maker.keys()
 
     def sources(self, tie: Tie) -> set[Var]:
         """A source inside a loop shows here as the loop's results."""
@@ -113,9 +115,9 @@ class PassPlanner:
         self.once.update(sources, *(self.maker[v].outputs for v in sources if not self.maker[v].bodies))
 
     def is_within_a_slice(self, tie: Tie) -> bool:
-        if tie.between is None or not all(node in self.tiles for node in (*tie.between, tie.decision)):
+        if tie.between is None or not all(node in self.slicings for node in (*tie.between, tie.decision)):
             return False
-        return tie.values.isdisjoint(self.tiling.partial)
+        return tie.values.isdisjoint(self.sliced.partial)
 
     def small_tails(self) -> set[Node]:
         """Small work on rows that waits for a sum and ends there, such as the variance of the losses.
@@ -124,20 +126,20 @@ class PassPlanner:
         """
         small: set[Node] = set()
         feeds_more: set[Var] = set()
-        for node in filter(self.tiles.__contains__, reversed(self.tiling.nodes)):
-            rows = filter(self.tiling.labels.of, (*node.inputs, *node.outputs))
+        for node in filter(self.slicings.__contains__, reversed(self.sliced.nodes)):
+            rows = filter(self.sliced.labels.of, (*node.inputs, *node.outputs))
             is_light = not is_heavy(node) and node.op not in EXTREME_OPS
-            is_light &= not self.tiling.origins((*node.inputs, *node.outputs))
+            is_light &= not self.sliced.origins((*node.inputs, *node.outputs))
             if is_light and feeds_more.isdisjoint(node.outputs) and all(map(self.is_small, rows)):
                 small.add(node)
             else:
                 feeds_more.update(v for v in node.inputs if not self.needs_finished(node, v))
         tails, waiting = set(), set[Var]()
-        for node in self.tiling.nodes:
+        for node in self.sliced.nodes:
             if any(v in waiting or (v in self.maker and self.needs_finished(node, v)) for v in node.inputs):
                 if node in small:
                     tails.add(node)
-                if node in small or node not in self.tiles:
+                if node in small or node not in self.slicings:
                     waiting.update(node.outputs)
         return tails
 
@@ -146,7 +148,7 @@ class PassPlanner:
         level: dict[Node, int] = {}
         full: dict[Var, int] = {}
         last_effect = 0
-        for node in self.tiling.nodes:
+        for node in self.sliced.nodes:
             waits = (
                 full.get(v, 0) if self.needs_finished(node, v) else level[self.maker[v]] for v in node.inputs
             )
@@ -162,9 +164,9 @@ class PassPlanner:
         full_by: dict[Var, int] = {}
         rows_by: dict[Var, int] = {}
         next_effect = count
-        for node in reversed(self.tiling.nodes):
-            tiled = node in self.tiles
-            bounds = [min(full_by.get(v, count) - tiled, rows_by.get(v, count)) for v in node.outputs]
+        for node in reversed(self.sliced.nodes):
+            is_sliced = node in self.slicings
+            bounds = [min(full_by.get(v, count) - is_sliced, rows_by.get(v, count)) for v in node.outputs]
             level = min(bounds, default=count)
             if node.effectful:
                 level = next_effect = min(level, next_effect)
@@ -176,7 +178,7 @@ class PassPlanner:
     def behind(
         self, values: Iterable[Var], have: Collection[Node], stop: Collection[Var] = ()
     ) -> Iterator[Node]:
-        """The tiled nodes that `values` need, other than those in `have` and behind `stop`."""
+        """The sliced nodes that `values` need, other than those in `have` and behind `stop`."""
         found: set[Node] = set()
         stack = [self.maker[v] for v in values]
         while stack:
@@ -203,9 +205,9 @@ class PassPlanner:
         is one sweep, in which a set of passes is the bits of an integer.
         """
         needed_in = {v: 1 << p for p, results in enumerate(self.forced()) for v in results}
-        has_heavy = any(map(is_heavy, self.tiles))
+        has_heavy = any(map(is_heavy, self.slicings))
         most = 0
-        for node in filter(self.tiles.__contains__, reversed(self.tiling.nodes)):
+        for node in filter(self.slicings.__contains__, reversed(self.sliced.nodes)):
             passes = 0
             for v in node.outputs:
                 passes |= needed_in.pop(v, 0)
@@ -222,7 +224,7 @@ class PassPlanner:
 
         The cheapest search so far is always the one to go on, so a costly option is never walked in full.
         """
-        searches = {p: self.behind([v], work[p], self.tiling.once) for p in options}
+        searches = {p: self.behind([v], work[p], self.sliced.once) for p in options}
         added: dict[int, list[Node]] = {p: [] for p in options}
         queue = sorted((0.0, -p) for p in options)
         while True:
@@ -257,7 +259,7 @@ class PassPlanner:
             return best
 
         for node, level in self.earliest(choose).items():
-            if node not in self.tiles:
+            if node not in self.slicings:
                 passes[level].before.append(node)
         stacked: set[Var] = set()
         small: dict[Var, Pass] = {}
@@ -270,12 +272,12 @@ class PassPlanner:
                 this.results += [v for v in made if v in self.once and v not in given]
             stacked.update(this.results)
             for v in made:
-                if this.sliced and self.is_small(v) and v not in self.inside_ties:
+                if this.in_slices and self.is_small(v) and v not in self.inside_ties:
                     small.setdefault(v, this)
         return passes
 
     def is_small(self, v: Var) -> bool:
-        labels = self.tiling.labels
+        labels = self.sliced.labels
         cheap = v.bytes * self.slices <= _SMALL_SHARE * self.largest or v.elements == labels.rows
         return cheap and labels.of(v) is not None
 
@@ -286,14 +288,14 @@ class PassPlanner:
 
     def fill(self, this: Pass, stacked: set[Var], small: dict[Var, Pass]) -> None:
         """Finds the nodes of `this`, given what earlier passes have `stacked` or could stack."""
-        this.finished = {v for v in stacked if v in self.tiling.partial or v in self.once}
+        this.finished = {v for v in stacked if v in self.sliced.partial or v in self.once}
         nodes = set(self.behind(this.results, (), stacked | small.keys()))
         edge = [v for node in sorted(nodes, key=self.order.__getitem__) for v in node.inputs if v in small]
         room = _WHOLE_SHARE * self.largest / self.slices
         for v in reversed(dict.fromkeys(edge)):
             if v in stacked or self.maker[v] in nodes:
                 continue
-            fits = v.bytes <= room or v.elements == self.tiling.labels.rows
+            fits = v.bytes <= room or v.elements == self.sliced.labels.rows
             if fits and any(map(is_heavy, self.behind([v], nodes, stacked))):
                 room -= v.bytes
                 small[v].results.append(v)
@@ -301,4 +303,4 @@ class PassPlanner:
             else:
                 nodes |= set(self.behind([v], nodes, stacked))
         this.nodes = sorted(nodes, key=self.order.__getitem__)
-        this.sliced = any(map(self.needs_slicing, nodes))
+        this.in_slices = any(map(self.needs_slicing, nodes))

@@ -11,14 +11,14 @@ from autofit.rewrite.split._rows import Rows
 _SHAPES = {"broadcast_in_dim": "shape", "iota": "shape", "empty": "shape", "reshape": "new_sizes"}
 
 
-def resized(node: Node, tile: Slicing, rows: Rows) -> dict[str, Any]:
-    """The parameters with which `node` runs on `rows`, which lie where `tile` says."""
-    params, axis = dict(node.params), tile.outputs[0]
+def resized(node: Node, slicing: Slicing, rows: Rows) -> dict[str, Any]:
+    """The parameters with which `node` runs on `rows`, which lie where `slicing` says."""
+    params, axis = dict(node.params), slicing.outputs[0]
     if axis is None:
         return params
     if node.op == "pallas_call":
-        return _with_shorter_grid(node, tile, rows)
-    source, full = tile.inputs[0] if node.inputs else None, node.outputs[0].shape
+        return _with_shorter_grid(node, slicing, rows)
+    source, full = slicing.inputs[0] if node.inputs else None, node.outputs[0].shape
     shape = rows.shape(full, axis)
 
     def scaled(size: int) -> int:
@@ -41,8 +41,8 @@ def resized(node: Node, tile: Slicing, rows: Rows) -> dict[str, Any]:
     return params
 
 
-def _with_shorter_grid(node: Node, tile: Slicing, rows: Rows) -> dict[str, Any]:
-    values, axes = (*node.inputs, *node.outputs), (*tile.inputs, *tile.outputs)
+def _with_shorter_grid(node: Node, slicing: Slicing, rows: Rows) -> dict[str, Any]:
+    values, axes = (*node.inputs, *node.outputs), (*slicing.inputs, *slicing.outputs)
     shapes = [v.shape if axis is None else rows.shape(v.shape, axis) for v, axis in zip(values, axes)]
     last = axes[-1]
     assert last is not None

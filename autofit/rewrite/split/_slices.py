@@ -19,7 +19,7 @@ from autofit.rewrite.split._one_slice import OneSlice
 from autofit.rewrite.split._partials import COMBINE, WIDE, identity, is_widened
 from autofit.rewrite.split._passes import Pass
 from autofit.rewrite.split._rows import Rows
-from autofit.rewrite.split._sliceable import Tiling
+from autofit.rewrite.split._sliceable import SlicedGraph
 from autofit.rewrite.split._spread import Spread
 from autofit.rewrite.split._typed import device_count, entry, placed, regrouped, sharding_of, under
 
@@ -27,10 +27,10 @@ _EXPANDING = kinds.VIEWS | {"broadcast_in_dim", "iota", BARRIER}
 
 
 class PassRunner:
-    """Runs `this` pass of a tiling, in so many `slices`, on a batch that lies as `spread` says."""
+    """Runs `this` pass of a sliced graph, in so many `slices`, on a batch that lies as `spread` says."""
 
-    def __init__(self, tiling: Tiling, this: Pass, slices: int, spread: Spread) -> None:
-        self.tiling, self.this, self.slices, self.spread = tiling, this, slices, spread
+    def __init__(self, sliced: SlicedGraph, this: Pass, slices: int, spread: Spread) -> None:
+        self.sliced, self.this, self.slices, self.spread = sliced, this, slices, spread
         self.nodes = [*self._expansions(), *this.nodes]
         made = {v for node in self.nodes for v in node.outputs}
         # A scan may be run again for its rows. What an earlier pass finished is still read as that left it.
@@ -42,19 +42,19 @@ class PassRunner:
         self.in_place = {
             v
             for v in stacks.intersection(this.results).difference(reads)
-            if tiling.partial.get(v) == "sum" and is_widened("sum", v.dtype) and v.elements
+            if sliced.partial.get(v) == "sum" and is_widened("sum", v.dtype) and v.elements
         }
 
     def _expansions(self) -> list[Node]:
         """Broadcasts and barriers that see no rows. Outside the loop they would have to be stored."""
         makers = {
-            v: node for node in self.tiling.nodes if node not in self.tiling.tiles for v in node.outputs
+            v: node for node in self.sliced.nodes if node not in self.sliced.slicings for v in node.outputs
         }
         found: dict[Node, None] = {}
 
         def visit(v: Var) -> None:
             node = makers.get(v)
-            if node and node.op in _EXPANDING and node not in found and node not in self.tiling.blockers:
+            if node and node.op in _EXPANDING and node not in found and node not in self.sliced.blockers:
                 for u in node.inputs:
                     visit(u)
                 found[node] = None
@@ -66,7 +66,7 @@ class PassRunner:
 
     def run(self, env: Env) -> list[Any]:
         """The pass's results in full, given the full values in `env`."""
-        rows, spread = self.tiling.labels.rows, self.spread
+        rows, spread = self.sliced.labels.rows, self.spread
         values = [read(env, v) for v in self.inputs]
         # A slice's extreme is over all devices' rows, in the pass that notes it and in those that look it up.
         if spread.stays_on_devices(self.inputs) and not any(node.op in EXTREME_OPS for node in self.nodes):
@@ -81,7 +81,7 @@ class PassRunner:
 
     def _on_each_device(self, values: list[Any]) -> list[Any]:
         """Each device sums its own slices, so the sums cross devices once, after the loop."""
-        spread, labels = self.spread, self.tiling.labels
+        spread, labels = self.spread, self.sliced.labels
         rows, mesh = labels.rows // spread.devices, spread.mesh.abstract_mesh
         meshes = ManualAxes(mesh, spread.axes)
 
@@ -123,7 +123,7 @@ class PassRunner:
                 axis_names=set(spread.axes),
                 check_vma=False,
             )(*map(enter, self.inputs, values))
-            partial = self.tiling.partial
+            partial = self.sliced.partial
             return [
                 COMBINE[partial[v]][1](x, (0,)) if v in partial else _rows_together(x, labels.of(v))
                 for v, x in zip(self.this.results, results)
@@ -135,7 +135,7 @@ class PassRunner:
 
         def add_slice(totals: list[Any], values: Sequence[Any], start: Any, count: int) -> list[Any]:
             rows = dataclasses.replace(all_rows, start=start, count=count, number=start // size)
-            return self._add_slice(totals, values, OneSlice(self.tiling, rows, first & (start == 0), meshes))
+            return self._add_slice(totals, values, OneSlice(self.sliced, rows, first & (start == 0), meshes))
 
         totals = [self._blank(v, all_rows, meshes) for v in self.this.results]
         starts = size * jnp.arange(length // size, dtype=np.int32)
@@ -149,7 +149,7 @@ class PassRunner:
         return totals
 
     def _add_slice(self, totals: list[Any], values: Sequence[Any], runner: OneSlice) -> list[Any]:
-        labels = self.tiling.labels
+        labels = self.sliced.labels
         env = dict(zip(self.inputs, values))
         for v in self.inputs:
             if axis := labels.of(v):
@@ -170,18 +170,18 @@ class PassRunner:
                     elif v in carried:
                         totals[slots[v]] = env[v]
                     else:
-                        combine, _ = COMBINE[self.tiling.partial[v]]
+                        combine, _ = COMBINE[self.sliced.partial[v]]
                         totals[slots[v]] = combine(total, env[v])
             env.update(given)
         return totals
 
     def _blank(self, v: Var, rows: Rows, meshes: MeshMap | None) -> Any:
         shape, dtype, fill = v.shape, v.dtype, 0
-        if axis := self.tiling.labels.of(v):
-            count = rows.total // self.tiling.share(v)
+        if axis := self.sliced.labels.of(v):
+            count = rows.total // self.sliced.share(v)
             shape = dataclasses.replace(rows, groups=1, count=count).shape(shape, axis)
         else:
-            kind = self.tiling.partial[v]
+            kind = self.sliced.partial[v]
             dtype = WIDE if is_widened(kind, dtype) else dtype
             fill = identity(kind, dtype)
         with under(sharding := sharding_of(v, meshes)):

@@ -28,7 +28,7 @@ from autofit.graph.batch import Follower, is_transparent
 from autofit.rewrite.split._choose import Chooser, Split
 from autofit.rewrite.split._masked_loops import mark_masked_loops
 from autofit.rewrite.split._prepare import prepared
-from autofit.rewrite.split._sliceable import tile
+from autofit.rewrite.split._sliceable import slice_graph
 from autofit.rewrite.split._slices import PassRunner
 from autofit.rewrite.split._spread import Spread
 from autofit.rewrite.split._typed import has_reduced_type
@@ -37,7 +37,7 @@ from autofit.rewrite.split._typed import has_reduced_type
 # step's FLOPs, or inside a `shard_map` with no gradient if it does nearly all of them.
 _GRADIENT_SHARE = 0.5
 _SHARD_MAP_SHARE = 0.9
-# Each axis that may count independent runs costs a tiling of the whole step.
+# Each axis that may count independent runs means slicing the whole step.
 _RUN_AXES_TRIED = 3
 
 
@@ -60,7 +60,7 @@ class Splitter:
             with contextlib.suppress(CannotSplitError):
                 split = self.by_run.choose(slices)
                 spread = Spread(self.graph, split, self.meshes)
-                if split.tiling.labels.rows // spread.groups >= slices:
+                if split.sliced.labels.rows // spread.groups >= slices:
                     return {self.graph: (split, spread)}
         return self._splits_of_the_batch(slices)
 
@@ -87,7 +87,7 @@ class Splitter:
     def split(self, slices: int) -> Graph:
         splits = self._splits(slices)
         for split, spread in splits.values():
-            if (rows := split.tiling.labels.rows // spread.groups) < slices:
+            if (rows := split.sliced.labels.rows // spread.groups) < slices:
                 raise CannotSplitError(
                     f"The step cannot be split into {slices} microbatches: each device holds only {rows} "
                     "of the batch's rows. Ask for fewer."
@@ -109,7 +109,7 @@ class Splitter:
 
 
 def _fewest_rows(splits: dict[Graph, tuple[Split, Spread]]) -> int:
-    return min(split.tiling.labels.rows // spread.groups for split, spread in splits.values())
+    return min(split.sliced.labels.rows // spread.groups for split, spread in splits.values())
 
 
 def _holders(graph: Graph) -> list[Node]:
@@ -140,8 +140,8 @@ def _by_run(graph: Graph, seeds: dict[Var, int]) -> Chooser | None:
     )
     axes = [(axis, labels) for axis, labels in axes if any(map(labels.of, results))]
     for axis, labels in sorted(axes, key=lambda found: -found[1].covered_bytes())[:_RUN_AXES_TRIED]:
-        tiling = tile(graph, labels)
-        if tiling.blockers.keys().isdisjoint(loops) and results.isdisjoint(tiling.partial):
+        sliced = slice_graph(graph, labels)
+        if sliced.blockers.keys().isdisjoint(loops) and results.isdisjoint(sliced.partial):
             return Chooser(graph, axis)
     return None
 
@@ -171,11 +171,11 @@ class _Runner(Evaluator):
         split, spread = self.splits[graph]
         env = dict(zip(graph.inputs, args))
         for this in split.passes:
-            for node in this.before if this.sliced else (*this.before, *this.nodes):
+            for node in this.before if this.in_slices else (*this.before, *this.nodes):
                 self.step(node, env)
-            if this.sliced and this.results:
+            if this.in_slices and this.results:
                 with this.nodes[0].context.manager:
                     env.update(
-                        zip(this.results, PassRunner(split.tiling, this, self.slices, spread).run(env))
+                        zip(this.results, PassRunner(split.sliced, this, self.slices, spread).run(env))
                     )
         return [read(env, v) for v in graph.outputs]

@@ -20,17 +20,17 @@ class Spread:
     """
 
     def __init__(self, step: Graph, split: Split, meshes: Sequence[Any]) -> None:
-        self._tiling = split.tiling
-        labels = split.tiling.labels
+        self._graph = split.sliced
+        labels = split.sliced.labels
         sliced = [v for node in split.runs for v in (*node.inputs, *node.outputs) if labels.of(v)]
-        largest = max(sliced, key=lambda v: (self._tiling.share(v) == 1, bool(self._over(v)), v.total_bytes))
+        largest = max(sliced, key=lambda v: (self._graph.share(v) == 1, bool(self._over(v)), v.total_bytes))
         sizes = self._over(largest)
         self.axes = tuple(sizes)
         if labels.rows % math.prod(sizes.values()):
             self.axes, sizes = (), {}
         self.devices = math.prod(sizes.values())
         typed = (_divisor(v, axis) for v in sliced if (axis := labels.of(v)))
-        self.groups = math.lcm(self.devices, split.tiling.groups(), math.gcd(math.lcm(*typed), labels.rows))
+        self.groups = math.lcm(self.devices, split.sliced.groups(), math.gcd(math.lcm(*typed), labels.rows))
         self.mesh: Any = next((mesh for mesh in meshes if sizes.items() <= mesh.shape.items()), None)
         self._can_map = bool(self.axes) and self.mesh is not None
         # A shard_map of ours can go neither around nor inside another, and knows only one mesh.
@@ -48,12 +48,12 @@ class Spread:
         )
 
     def _over(self, v: Var) -> dict[Any, int]:
-        axis = self._tiling.labels.of(v)
+        axis = self._graph.labels.of(v)
         return v.sharded_over(axis.dim) if axis else {}
 
     def stays_on_devices(self, inputs: Sequence[Var]) -> bool:
         """Whether each device can loop over its own rows. That would gather weights sharded like them."""
-        labels = self._tiling.labels
+        labels = self._graph.labels
         weights = (v for v in inputs if v not in labels.axes)
         return self._can_map and not any(axis.name in self.axes for v in weights for axis in v.sharding)
 

@@ -6,7 +6,7 @@ from autofit.graph import Graph, Var, remembered
 from autofit.graph.axes import Axis
 from autofit.graph.batch import Follower, Labels
 from autofit.rewrite.split._partials import WIDE
-from autofit.rewrite.split._sliceable import Tiling, tile
+from autofit.rewrite.split._sliceable import SlicedGraph, slice_graph
 from autofit.rewrite.tiles._find import WIDER, size
 from autofit.rewrite.tiles._invariants import from_positions
 
@@ -23,7 +23,7 @@ class Way(NamedTuple):
     """
 
     dim: int
-    tiling: Tiling
+    tiling: SlicedGraph
     seeds: dict[int, int]
     rows: int
     is_sharded: bool
@@ -50,7 +50,7 @@ def ways(region: Graph) -> list[Way]:
     return [way for way in found if way.seeds and way.rows > 1 and not _leaves_whole(region, way.tiling)]
 
 
-def _leaves_whole(region: Graph, tiling: Tiling) -> bool:
+def _leaves_whole(region: Graph, tiling: SlicedGraph) -> bool:
     """Whether a wide value would be stored all the same: it lacks the axis, or something needs all of it."""
     edge = max(size(v) for v in (*region.inputs, *region.outputs))
     whole = [v for node in region.nodes for v in node.outputs if not tiling.labels.of(v)]
@@ -60,7 +60,7 @@ def _leaves_whole(region: Graph, tiling: Tiling) -> bool:
 
 
 def _way(region: Graph, wide: Var, dim: int, labels: Labels) -> Way:
-    tiling = tile(region, labels)
+    tiling = slice_graph(region, labels)
     late: set[Var] = set()
     unfinished = set(tiling.partial)
     for node in tiling.nodes:

@@ -26,7 +26,7 @@ from autofit.graph.axes import Axis
 from autofit.graph.batch import Follower
 from autofit.rewrite.split._one_slice import OneSlice
 from autofit.rewrite.split._rows import Rows
-from autofit.rewrite.split._sliceable import Tiling, tile
+from autofit.rewrite.split._sliceable import SlicedGraph, slice_graph
 from autofit.rewrite.tiles import _ranges as ranges
 from autofit.rewrite.tiles._axes import Way, ways, widest
 from autofit.rewrite.tiles._find import size
@@ -111,7 +111,7 @@ def _bounds(
     found: dict[Var, Range] = {}
     for node in region.nodes:
         operands = [found[v] if v in found else ranges.of_input(v) for v in node.inputs]
-        along_keys = keys.tiling.tiles[node].reduce if node in keys.tiling.tiles else None
+        along_keys = keys.tiling.slicings[node].reduce if node in keys.tiling.slicings else None
         if node.op == "iota":
             result = _positions(node, (queries, keys), corners)
         elif not along_keys:
@@ -124,7 +124,7 @@ def _bounds(
             result = ranges.ANY
         else:
             return None
-        if node in queries.tiling.tiles and queries.tiling.tiles[node].reduce and not result.is_zero:
+        if node in queries.tiling.slicings and queries.tiling.slicings[node].reduce and not result.is_zero:
             result = ranges.ANY
         found.update(dict.fromkeys(node.outputs, result))
     for_keys = [found[v] for v in region.outputs if keys.tiling.labels.of(v)]
@@ -145,11 +145,11 @@ def _window(region: Graph, queries: Way, keys: Way, band: _Band) -> Graph | None
     # A sum over these keys is finished, so it keeps its own type.
     narrow = _cut(region, dataclasses.replace(keys.tiling, partial={}), band.keys)
     seeds = [(narrow.inputs[i], Axis(dim)) for i, dim in queries.seeds.items()]
-    tiling = tile(narrow, Follower(narrow).labels(seeds))
+    tiling = slice_graph(narrow, Follower(narrow).labels(seeds))
     return None if tiling.blockers else _cut(narrow, tiling, band.queries)
 
 
-def _cut(region: Graph, tiling: Tiling, part: range) -> Graph:
+def _cut(region: Graph, tiling: SlicedGraph, part: range) -> Graph:
     rows = Rows(tiling.labels.rows, 1, np.int32(part.start), len(part))
     avals = [
         v.aval.update(shape=rows.shape(v.shape, axis)) if (axis := tiling.labels.of(v)) else v.aval

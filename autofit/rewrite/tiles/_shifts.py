@@ -86,20 +86,20 @@ class _Mover:
             return self.padded[v].inner
         if out is not None or (v, dim, part) not in self.slices:
             node = self.makers[v] if depth and v in self.wide and v not in self.once else None
-            if node and node.op in _SLICED and (tile := _tile(node, v, dim)):
-                last = self._on_part(node, tile, part, depth - 1)
+            if node and node.op in _SLICED and (slicing := _slicing(node, v, dim)):
+                last = self._on_part(node, slicing, part, depth - 1)
             else:
                 (last,) = written_as(lambda x: lax.slice_in_dim(x, *part[:2], axis=dim), [v], like)
             self.nodes.append(last if out is None else last.replace(outputs=[out]))
             self.slices[v, dim, part] = self.nodes[-1].outputs[0]
         return self.slices[v, dim, part]
 
-    def _on_part(self, node: Node, tile: Slicing, part: _Part, depth: int) -> Node:
-        pairs = zip(node.inputs, tile.inputs)
+    def _on_part(self, node: Node, slicing: Slicing, part: _Part, depth: int) -> Node:
+        pairs = zip(node.inputs, slicing.inputs)
         inputs = [self._sliced(v, axis.dim, part, node, depth) if axis else v for v, axis in pairs]
-        rows, (out,), (axis,) = Rows(part.length, 1, 0, part.stop - part.start), node.outputs, tile.outputs
+        rows, (out,), (axis,) = Rows(part.length, 1, 0, part.stop - part.start), node.outputs, slicing.outputs
         out = out.like(shape=rows.shape(out.shape, axis)) if axis else out
-        return node.replace(inputs=inputs, outputs=[out], params=resized(node, tile, rows))
+        return node.replace(inputs=inputs, outputs=[out], params=resized(node, slicing, rows))
 
     def _pads_afterwards(self, node: Node) -> bool:
         """Runs `node` on the part of its operands that is not padding, if it gives zeros on the rest."""
@@ -107,17 +107,17 @@ class _Mover:
         if first is None or not self.once.isdisjoint(node.outputs):
             return False
         _, dim, part = self.padded[first]
-        if (tile := _tile(node, first, dim)) is None:
+        if (slicing := _slicing(node, first, dim)) is None:
             return False
         zeros = [
             axis is not None and v in self.padded and self.padded[v][1:] == (axis.dim, part)
-            for v, axis in zip(node.inputs, tile.inputs)
+            for v, axis in zip(node.inputs, slicing.inputs)
         ]
         vanishes = any(zeros) if node.op in _PRODUCTS else zeros[0] if node.op == "div" else all(zeros)
         if not vanishes or node.op not in _PRODUCTS | _SUMS | {"div"}:
             return False
-        self.nodes.append(short := self._on_part(node, tile, part, _DEEPEST))
-        if axis := tile.outputs[0]:
+        self.nodes.append(short := self._on_part(node, slicing, part, _DEEPEST))
+        if axis := slicing.outputs[0]:
             (inner,), (out,) = short.outputs, node.outputs
             edges = [(0, 0, 0)] * len(out.shape)
             edges[axis.dim] = (part.start, part.length - part.stop, 0)
@@ -127,14 +127,14 @@ class _Mover:
         return True
 
 
-def _tile(node: Node, v: Var, dim: int) -> Slicing | None:
+def _slicing(node: Node, v: Var, dim: int) -> Slicing | None:
     """How `node` runs on a slice of `v`, if a plain slice of each value will do."""
-    for tile in follow(node, v, Axis(dim)):
-        pairs = zip((*node.inputs, *node.outputs), (*tile.inputs, *tile.outputs))
+    for slicing in follow(node, v, Axis(dim)):
+        pairs = zip((*node.inputs, *node.outputs), (*slicing.inputs, *slicing.outputs))
         cut = [(u, axis) for u, axis in pairs if axis]
         is_plain = all(axis.is_plain and u.shape[axis.dim] == v.shape[dim] for u, axis in cut)
         if is_plain and not any(u.sharded_over(axis.dim) for u, axis in cut):
-            return tile
+            return slicing
     return None
 
 

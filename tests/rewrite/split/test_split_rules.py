@@ -23,7 +23,7 @@ from autofit.graph.batch._labels import Follower
 from autofit.rewrite.split._linear import LINEAR, linear_addends
 from autofit.rewrite.split._one_slice import OneSlice
 from autofit.rewrite.split._rows import Rows, _add_product
-from autofit.rewrite.split._sliceable import tile
+from autofit.rewrite.split._sliceable import slice_graph
 from autofit.rewrite.split._typed import placed, under
 
 # Equal sizes, so that a rule which confuses two dimensions still gives the right shapes.
@@ -274,7 +274,7 @@ def tilings(g):
         for dim, size in enumerate(v.shape):
             if size % 3 == 0:
                 labels = follower.labels([(v, Axis(dim, size // 3))])
-                if labels.axes not in seen and (tiling := tile(g, labels)).tiles:
+                if labels.axes not in seen and (tiling := slice_graph(g, labels)).slicings:
                     seen.append(labels.axes)
                     yield tiling
 

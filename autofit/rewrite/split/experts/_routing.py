@@ -197,26 +197,26 @@ class _Unsorter(Sweep):
         for v in node.inputs:
             if found := self.companion(v, _Sorted):
                 sort, axis = found.meaning
-                if any(self._on_twins(node, tile, sort) for tile in follow(node, v, axis)):
+                if any(self._on_twins(node, slicing, sort) for slicing in follow(node, v, axis)):
                     return True
         return False
 
-    def _on_twins(self, node: Node, tile: Slicing, sort: _Sort) -> bool:
-        """Runs `node` on twins, if every operand that `tile` finds rows in has one."""
+    def _on_twins(self, node: Node, slicing: Slicing, sort: _Sort) -> bool:
+        """Runs `node` on twins, if every operand that `slicing` finds rows in has one."""
         twins = [
-            self._twin(v, _Sorted(sort, axis)) if axis else v for v, axis in zip(node.inputs, tile.inputs)
+            self._twin(v, _Sorted(sort, axis)) if axis else v for v, axis in zip(node.inputs, slicing.inputs)
         ]
         if None in twins:
             return False
         params = dict(node.params)
         if "indices_are_sorted" in params:
             params["indices_are_sorted"] = False
-        if tile.reduce:
+        if slicing.reduce:
             self._add(node.replace(inputs=twins, params=params))
             return True
         self.emit(node)
         made = self._add(node.replace(inputs=twins, outputs=[v.like() for v in node.outputs], params=params))
-        for v, twin, axis in zip(node.outputs, made, tile.outputs):
+        for v, twin, axis in zip(node.outputs, made, slicing.outputs):
             if axis:
                 self.companions[v] = Companion(twin, _Sorted(sort, axis))
         return True
@@ -266,8 +266,8 @@ class _Unsorter(Sweep):
         twin = out.like()
         self.emit(node)
         self.emit(routed.replace(outputs=[twin]))
-        (tile,) = follow(routed, counts.var, _FIRST)
-        self.companions[out] = Companion(twin, _Sorted(sort, tile.outputs[0] or _FIRST))
+        (slicing,) = follow(routed, counts.var, _FIRST)
+        self.companions[out] = Companion(twin, _Sorted(sort, slicing.outputs[0] or _FIRST))
         self.products.append((out, twin))
         return True
 
