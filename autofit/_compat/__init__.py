@@ -2,6 +2,7 @@
 
 from autofit._compat._arrays import (
     ArrayImpl,
+    array_bytes,
     blank,
     is_committed,
     is_concrete,
@@ -64,6 +65,7 @@ from autofit._compat._stages import (
     digest,
     ignoring_unusable_donations,
     input_shardings,
+    kept_inputs,
     mark_host_memory,
     traced_with_signature,
     with_signature,
@@ -97,6 +99,7 @@ __all__ = [
     "PmapBridge",
     "Window",
     "abstract_mesh",
+    "array_bytes",
     "attribute_paths",
     "bind",
     "blank",
@@ -138,6 +141,7 @@ __all__ = [
     "is_ref",
     "is_threefry",
     "jit_context",
+    "kept_inputs",
     "mark_host_memory",
     "nestable",
     "nnx_cached_partial",

@@ -1,5 +1,7 @@
 """Arrays and their placement."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +13,22 @@ from jax._src.lax import lax
 from jax.experimental.layout import Layout
 
 ArrayImpl = array.ArrayImpl
+# XLA packs elements of these widths into bytes. One of 1 or 6 bits takes a whole byte.
+_PACKED_BITS = (2, 4)
+
+
+def array_bytes(shape: Sequence[int], dtype: Any) -> int:
+    """What XLA stores an array in. `itemsize` and `nbytes` count a byte for each 4-bit element."""
+    return (math.prod(shape) * _element_bits(dtype) + 7) // 8
+
+
+@functools.cache
+def _element_bits(dtype: Any) -> int:
+    if dtype is None:  # A token.
+        return 0
+    if jax.dtypes.issubdtype(dtype, np.number) and (bits := jax.dtypes.itemsize_bits(dtype)) in _PACKED_BITS:
+        return bits
+    return 8 * getattr(dtype, "itemsize", 0)
 
 
 def specified(sharding: Any) -> Any:

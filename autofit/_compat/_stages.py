@@ -11,12 +11,20 @@ from typing import Any
 import jax
 from jaxlib.mlir import ir
 
+from autofit._compat._arrays import array_bytes
+
 _KIND, _ALIAS = "mhlo.memory_kind", "tf.aliasing_output"
 
 
 def constant_argument_bytes(lowered: jax.stages.Lowered) -> int:
     """Closed-over bytes that JAX passes as arguments, as it does from 0.11 on."""
-    return sum(getattr(value, "nbytes", 0) for value in lowered._lowering.const_args)
+    return sum(array_bytes(x.shape, x.dtype) for x in map(jax.typeof, lowered._lowering.const_args))
+
+
+def kept_inputs(lowered: jax.stages.Lowered) -> set[int]:
+    """The positions of the flat arguments that the executable is given. JAX drops those that are not read."""
+    computation = lowered._lowering
+    return {i - len(computation.const_args) for i in computation.compile_args["kept_var_idx"]}
 
 
 def compile_lowered(lowered: jax.stages.Lowered, *args: Any, **kwargs: Any) -> jax.stages.Compiled:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental.layout import Format
 from jax.extend import core
 
@@ -16,7 +17,7 @@ from autofit.capture._arrangement import Arrangement
 from autofit.capture._options import JitOptions
 from autofit.capture._step import Step
 from autofit.capture._trace import Results, Trace, trace
-from autofit.graph import Evaluator, Graph, MeshMap, concrete_meshes, fingerprint
+from autofit.graph import Evaluator, Graph, MeshMap, concrete_meshes, fingerprint, is_read, prune
 
 
 @dataclasses.dataclass(eq=False)
@@ -28,6 +29,7 @@ class Captured:
       arguments: The argument that each input belongs to. `names` are the inputs' full paths.
       layouts: The layouts that inputs came with, where those are not the default. `in_formats` has them too.
       in_formats, out_formats: The shardings and layouts that the user asked for.
+      dropped, absent: For each input, as in `Argument`.
       arrangement: How the inputs lie in the caller's positional arguments, where a report needs to know.
     """
 
@@ -39,6 +41,8 @@ class Captured:
     names: list[str]
     layouts: dict[int, Any]
     donated: list[bool]
+    dropped: list[bool]
+    absent: list[bool]
     in_formats: list[Any]
     out_formats: list[Any]
     compiler_options: dict[str, Any]
@@ -99,6 +103,7 @@ def from_trace(step: Step, call: Call, traced: Trace) -> Captured:
         Format(layouts[i], given or specs[i].sharding) if i in layouts else given
         for i, given in enumerate(options.in_formats)
     ]
+    dropped = [not (read or options.keep_unused) for read in is_read(prune(options.graph))]
     return Captured(
         name=step.name,
         graph=options.graph,
@@ -111,6 +116,8 @@ def from_trace(step: Step, call: Call, traced: Trace) -> Captured:
         names=["".join(leaf) for leaf in leaves],
         layouts=layouts,
         donated=[given or argument in step.donated for given, (argument, _) in zip(options.donated, leaves)],
+        dropped=dropped,
+        absent=_absent(call.arrays, dropped),
         in_formats=in_formats,
         out_formats=options.out_formats,
         compiler_options=step.compiler_options,
@@ -120,3 +127,14 @@ def from_trace(step: Step, call: Call, traced: Trace) -> Captured:
         results=traced.results,
         mesh=compat.context_mesh() if compat.is_eager() else None,
     )
+
+
+def _absent(arrays: Sequence[Any], dropped: Sequence[bool]) -> list[bool]:
+    """A dropped NumPy array is never sent to the device, and an array that is given twice lies there once."""
+    counted = {id(x) for x, is_dropped in zip(arrays, dropped) if not is_dropped}
+    absent = [False] * len(dropped)
+    for i, x in enumerate(arrays):
+        is_repeated = compat.is_concrete(x) and id(x) in counted
+        absent[i] = dropped[i] and (is_repeated or isinstance(x, np.ndarray))
+        counted.add(id(x))
+    return absent

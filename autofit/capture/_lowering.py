@@ -25,7 +25,8 @@ class Lowering:
     @functools.cached_property
     def rewriter(self) -> Rewriter:
         captured = self._captured
-        arguments = list(map(Argument, captured.names, captured.shardings, captured.donated))
+        fields = captured.names, captured.shardings, captured.donated, captured.dropped, captured.absent
+        arguments = list(map(Argument, *fields))
         return Rewriter(
             Program.of(captured.graph, arguments, captured.out_formats, captured.compiler_options)
         )

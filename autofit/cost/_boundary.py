@@ -1,28 +1,33 @@
 """The device memory that a program takes before it computes anything."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 
+import jax
+
+from autofit import _compat as compat
 from autofit.cost._collectives import Traffic, gather_bytes
 from autofit.cost._model import CostModel
 from autofit.cost._time import link_seconds
-from autofit.graph import Argument, Program, Var, is_on_host, is_read, sharding_of
+from autofit.graph import Argument, Program, Var, is_on_host, sharding_of
+from autofit.targets import Memory
 
 
 class Boundary:
     """A program's arguments, results and constants. What lives in host memory is left out.
 
     Attributes:
-      arguments: Those that take device memory. `jax.jit` drops an argument that is not read.
+      arguments: Those that take device memory, whether or not the step reads them.
       seconds: The time to gather the results that are made in shards, and must be returned whole.
     """
 
     def __init__(self, program: Program, cost: CostModel) -> None:
-        self._program, graph = program, program.graph
+        self._program, self._cost, graph = program, cost, program.graph
         self.arguments = {
             v: argument
-            for v, argument, read in zip(graph.inputs, program.arguments, is_read(graph))
-            if read and not _on_host(v, argument.sharding)
+            for v, argument in zip(graph.inputs, program.arguments)
+            if not argument.absent and not _on_host(v, argument.sharding)
         }
         self._outputs = [_as_returned(v, sharding) for v, sharding in zip(graph.outputs, program.results)]
         self.seconds = sum(
@@ -40,7 +45,7 @@ class Boundary:
         spare = Counter(
             (v.elements, v.dtype)
             for v, argument in zip(graph.inputs, arguments)
-            if argument.donated and not _on_host(v, argument.sharding)
+            if argument.donated and not argument.dropped and not _on_host(v, argument.sharding)
         )
         unshared = []
         for v, sharding in zip(self._outputs, self._program.results):
@@ -49,6 +54,18 @@ class Boundary:
                 if spare[v.elements, v.dtype] < 0:
                     unshared.append(v)
         return unshared
+
+    def with_unread(self, memory: Memory, lowered: jax.stages.Lowered) -> Memory:
+        """The compiler's figure for `lowered`, with the arguments that it never saw. They still take room."""
+        kept, device, host = compat.kept_inputs(lowered), 0, 0
+        for i, (v, argument) in enumerate(zip(self._program.graph.inputs, self._program.arguments)):
+            if i in kept or argument.absent or not memory.sized:
+                continue
+            if _on_host(v, argument.sharding):
+                host += v.bytes
+            else:
+                device += self._cost.size(v)
+        return dataclasses.replace(memory, arguments=memory.arguments + device, host=memory.host + host)
 
     def floor_bytes(self, devices: int) -> int:
         """What the step needs for certain: no padding, and outputs spread over all of its `devices`."""

@@ -18,6 +18,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from autofit import _compat as compat
+
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 BARRIER = "optimization_barrier"
@@ -53,7 +55,7 @@ class Var:
         self.aval, self._sharding = aval, sharding
         self.shape: tuple[int, ...] = getattr(aval, "shape", ())
         self.elements = math.prod(self.shape)
-        self.total_bytes: int = self.elements * getattr(getattr(aval, "dtype", None), "itemsize", 0)
+        self.total_bytes = compat.array_bytes(self.shape, self.dtype)
         self.bytes = self.total_bytes // self.shards
 
     @property

@@ -16,11 +16,17 @@ class Argument(NamedTuple):
     """One input: its path in the call, its JAX sharding with its memory kind if it has one, and donation.
 
     A technique that knows no devices may give a sharding over an `AbstractMesh`. Lowering fills them in.
+
+    Attributes:
+      dropped: The step does not read it, so the executable is not given it, and cannot reuse its memory.
+      absent: It is dropped, and takes no memory of its own on the device either.
     """
 
     name: str = ""
     sharding: Any = None
     donated: bool = False
+    dropped: bool = False
+    absent: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -173,7 +173,8 @@ class Prober:
                 _cache.store(key, entry)
             self.compiles += 1
             self.compile_seconds += time.perf_counter() - start
-        return entry
+        memory = step.costing.boundary(plan).with_unread(Memory(**entry["memory"]), lowered[0])
+        return entry | {"memory": dataclasses.asdict(memory)}
 
     def _lower(self, step: TargetedStep, plan: Plan) -> jax.stages.Lowered:
         try:

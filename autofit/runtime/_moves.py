@@ -25,7 +25,8 @@ class Mover:
     """Brings a call's arrays to `places`, which are shardings by position. Those already there are left."""
 
     def __init__(self, captured: Captured, places: Mapping[int, Any], donated: Collection[int]) -> None:
-        self._name, self._names, self.places, self._donated = captured.name, captured.names, places, donated
+        self._name, self._names, self._donated = captured.name, captured.names, donated
+        self.places = {i: place for i, place in places.items() if not captured.absent[i]}
         self._peers = Peers(list({device for place in places.values() for device in place.device_set}))
         self._last_moved: Callable[[], Any] = lambda: None
         self._has_warned = False
@@ -55,8 +56,8 @@ class Mover:
 
     def _warn_if_repeated(self, arrays: Sequence[Any], astray: Sequence[int]) -> None:
         """An argument that the step does not return, such as a frozen weight, never comes back in place."""
-        i = max(astray, key=lambda i: arrays[i].nbytes)
-        size = sum(arrays[i].nbytes for i in astray)
+        sizes = {i: compat.array_bytes(arrays[i].shape, arrays[i].dtype) for i in astray}
+        i, size = max(sizes, key=sizes.__getitem__), sum(sizes.values())
         if self._last_moved() is arrays[i] and size >= _WORTH_A_WARNING and not self._has_warned:
             self._has_warned = True
             say(

@@ -46,8 +46,8 @@ def explain_failure(captured: Captured, call: Call, report: Report) -> DoesNotFi
     others: Counter[str] = Counter()
     for array in jax.live_arrays(device.platform):
         if id(array) not in ours and device in array.devices():
-            shard = jax.ShapeDtypeStruct(array.sharding.shard_shape(array.shape), array.dtype)
-            others[f"{array.dtype}{list(array.shape)}"] += shard.size * array.dtype.itemsize
+            shard = array.sharding.shard_shape(array.shape)
+            others[f"{array.dtype}{list(array.shape)}"] += compat.array_bytes(shard, array.dtype)
     lines = [
         f"{captured.name} ran out of memory on {device}, although it compiles to "
         f"{format_bytes(report.peak_bytes)} of a budget of {format_bytes(report.budget_bytes)}. "

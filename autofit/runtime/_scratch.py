@@ -1,6 +1,5 @@
 """Arguments that a plan can be run on and leave no trace, and whether the device has room for them."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -59,11 +58,11 @@ class Scratch:
         for i, (x, place) in enumerate(zip(self._given, self._places)):
             if not hasattr(x, "shape"):
                 continue
-            is_read, is_there = self._read_at[i] is not None, compat.is_concrete(x) and is_at(x, place)
+            is_counted, is_there = not step.captured.absent[i], compat.is_concrete(x) and is_at(x, place)
             if is_there and i not in self._donated:  # The peak counts it, and it is there already.
-                needed -= _device_bytes(x, place) if is_read else 0
+                needed -= _device_bytes(x, place) if is_counted else 0
             else:
-                needed += 0 if is_read else _device_bytes(x, place)
+                needed += 0 if is_counted else _device_bytes(x, place)
                 needed += _device_bytes(x, x.sharding) if compat.is_concrete(x) and not is_there else 0
         free = _free_bytes(step.target, {d for place in self._places for d in place.addressable_devices})
         if needed > free - reserve:
@@ -77,7 +76,7 @@ class Scratch:
 
 
 def _device_bytes(x: Any, sharding: Any) -> int:
-    return 0 if is_on_host(sharding) else math.prod(sharding.shard_shape(x.shape)) * x.dtype.itemsize
+    return 0 if is_on_host(sharding) else compat.array_bytes(sharding.shard_shape(x.shape), x.dtype)
 
 
 def _free_bytes(target: targets.Target, devices: set[Any]) -> int:

@@ -38,7 +38,7 @@ def compiled_bytes(compiled: jax.stages.Compiled) -> int:
 
 
 def tree_bytes(tree: Any) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+    return sum(compat.array_bytes(x.shape, x.dtype) for x in jax.tree.leaves(tree))
 
 
 def usable_cores() -> int:

@@ -39,7 +39,7 @@ def test_the_cache_tells_apart_whatever_the_compiler_can():
 
     first, _ = peak()
     assert peak() == (first, 0)
-    assert peak(keep_unused=True) == (first + 2 * MIB, 1)
+    assert peak(keep_unused=True) == (first, 1)
     assert peak(compiler_options={"xla_disable_hlo_passes": "fusion"})[1] == 1
 
 
