@@ -24,10 +24,11 @@ def node_flops(node: Node) -> float:
                 right.elements / max(right.shape[numbers[1][0]], 1) / math.prod(node.params["lhs_dilation"])
             )
         return 2 * out.elements * depth / max(left.shards, right.shards, out.shards)
-    if node.op in ELEMENTWISE or node.op in REDUCTIONS:
-        return max(
-            v.elements / v.shards for v in (*node.inputs[-1:], *node.outputs[: node.op in ELEMENTWISE])
-        )
+    if node.op in ELEMENTWISE:
+        operand, result = node.inputs[-1], node.outputs[0]
+        return max(operand.elements / operand.shards, result.elements / result.shards)
+    if node.op in REDUCTIONS:
+        return node.inputs[-1].elements / node.inputs[-1].shards
     if node.op in KERNELS:
         return kernel_flops(node)
     return sum(map(flops, inner_graphs(node)))

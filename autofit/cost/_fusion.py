@@ -22,7 +22,10 @@ class Fusion:
     def reads(self, values: Sequence[Var]) -> tuple[Var, ...]:
         if len(values) == 1:
             return self.roots.get(values[0], ())
-        return tuple({root: None for v in values for root in self.roots.get(v, ())})
+        found: list[Var] = []
+        for v in values:
+            found += self.roots.get(v, ())
+        return tuple(dict.fromkeys(found))
 
 
 @remembered

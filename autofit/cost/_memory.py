@@ -1,6 +1,7 @@
 """Estimated memory over a step: liveness of the buffers that survive fusion."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Collection
@@ -38,7 +39,7 @@ class Profile:
     inner: np.ndarray
     buffers: list[Buffer]
 
-    @property
+    @functools.cached_property
     def peak(self) -> int:
         return int(self.live.max(initial=0))
 
@@ -64,7 +65,7 @@ def profile(
     first_stored_read: dict[Var, int] = {}
     working = []
     for i, node in enumerate(graph.nodes):
-        if node.op == BARRIER or any(v in fusion.buffers for v in node.outputs) or not node.outputs:
+        if node.op == BARRIER or not fusion.buffers.isdisjoint(node.outputs) or not node.outputs:
             reads = fusion.reads(node.inputs)
             last.update(dict.fromkeys(reads, i))
             working.append((i, node, reads))
@@ -76,11 +77,13 @@ def profile(
     spans = {v: [first_stored_read[v], last[v]] for v in copied if v in first_stored_read}
     inner = np.zeros(len(graph.nodes), np.int64)
     for i, node, reads in working:
-        inner[i] = max((inside.peak for inside in body_profiles(node, traits)), default=0)
-        carried = regions.rule(node).carried(node) if node.bodies else ()
-        # An input that a loop both updates and reads as it was must be copied.
-        inner[i] += sum(stored_bytes(v, traits) for v in _also_read(node) if v in graph.inputs)
-        reusable = reads if node.op in _IN_PLACE else fusion.reads(carried)
+        reusable = reads if node.op in _IN_PLACE else ()
+        if node.op not in LIGHT:
+            inner[i] = max((inside.peak for inside in body_profiles(node, traits)), default=0)
+        if node.bodies:
+            reusable = fusion.reads(regions.rule(node).carried(node))
+            # An input that a loop both updates and reads as it was must be copied.
+            inner[i] += sum(stored_bytes(v, traits) for v in _also_read(node) if v in graph.inputs)
         dying = [r for r in reusable if last[r] == i and r in spans]
         for v in node.outputs:
             # A loop's results are built apart and copied in, unless they are written in place.
@@ -120,7 +123,7 @@ def _results(graph: Graph, fusion: Fusion) -> set[Var]:
 
 
 def _also_read(node: Node) -> set[Var]:
-    carry = regions.rule(node).carry(node) if node.bodies else range(0)
+    carry = regions.rule(node).carry(node)
     return {node.inputs[i] for i in carry}.intersection(node.inputs[: carry.start])
 
 

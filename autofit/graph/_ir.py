@@ -25,6 +25,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 BARRIER = "optimization_barrier"
 # `overwrite(new, old)` is `new`. In a scan's body it asks that their stacks be one array.
 OVERWRITE = "overwrite"
+_UNKNOWN = object()
 
 
 class MeshAxis(NamedTuple):
@@ -49,18 +50,16 @@ class Var:
       bytes: Its size on each of them.
     """
 
-    __slots__ = ("_sharding", "aval", "bytes", "elements", "shape", "total_bytes")
+    __slots__ = ("_sharding", "aval", "bytes", "dtype", "elements", "on_host", "shape", "total_bytes")
 
     def __init__(self, aval: Any, sharding: Sharding = ()) -> None:
         self.aval, self._sharding = aval, sharding
         self.shape: tuple[int, ...] = getattr(aval, "shape", ())
+        self.dtype: Any = getattr(aval, "dtype", None)
+        self.on_host = getattr(aval, "memory_space", None) is jax.memory.Space.Host
         self.elements = math.prod(self.shape)
         self.total_bytes = compat.array_bytes(self.shape, self.dtype)
         self.bytes = self.total_bytes // self.shards
-
-    @property
-    def dtype(self) -> Any:
-        return getattr(self.aval, "dtype", None)
 
     @property
     def is_float(self) -> bool:
@@ -73,10 +72,6 @@ class Var:
     @property
     def shards(self) -> int:
         return math.prod(axis.size for axis in self._sharding) if self._sharding else 1
-
-    @property
-    def on_host(self) -> bool:
-        return getattr(self.aval, "memory_space", None) is jax.memory.Space.Host
 
     @property
     def is_literal(self) -> bool:
@@ -178,7 +173,7 @@ class Node:
 
     def rewired(self, names: Mapping[Var, Var]) -> Node:
         """This node, reading `names[v]` wherever it read `v`."""
-        if not any(v in names for v in self.inputs):
+        if names.keys().isdisjoint(self.inputs):
             return self
         return self.replace(inputs=[names.get(v, v) for v in self.inputs])
 
@@ -267,9 +262,9 @@ def remembered(fn: F) -> F:
 
     @functools.wraps(fn)
     def wrapper(graph: Graph, *args: Any) -> Any:
-        if (fn, args) not in graph.facts:
-            graph.facts[fn, args] = fn(graph, *args)
-        return graph.facts[fn, args]
+        if (found := graph.facts.get((fn, args), _UNKNOWN)) is _UNKNOWN:
+            found = graph.facts[fn, args] = fn(graph, *args)
+        return found
 
     return cast(F, wrapper)
 

@@ -41,6 +41,6 @@ def _sunk(loop: Node, makers: dict[Var, Node]) -> Node:
             prologue += [node.cloned(names) for node in chain]
             prologue[-1] = prologue[-1].replace(outputs=[inner[i]])
             inputs[i], inner[i] = source, names[source]
-    return loop.replace(
-        inputs=inputs, body=sink_broadcasts(Graph(inner, [*prologue, *body.nodes], body.outputs))
-    )
+    if prologue:
+        loop = loop.replace(inputs=inputs, body=Graph(inner, [*prologue, *body.nodes], body.outputs))
+    return loop.map_bodies(sink_broadcasts)

@@ -1,5 +1,8 @@
 """Applying a plan: each of its techniques in turn, and then what the backend needs."""
 
+import contextlib
+import gc
+from collections.abc import Iterator
 from typing import Any
 
 from autofit import targets
@@ -21,7 +24,8 @@ class Rewriter:
             return self.untouched
         if plan not in self._programs:
             last = techniques[-1]
-            self._programs[plan] = last.apply(self(plan.replace(**last.defaults)), plan)
+            with _without_collections():
+                self._programs[plan] = last.apply(self(plan.replace(**last.defaults)), plan)
         return self._programs[plan]
 
     def changes_graph(self, plan: Plan) -> bool:
@@ -33,6 +37,18 @@ class Rewriter:
         ours = [technique.compiler_options(plan, backend, program) for technique in TECHNIQUES]
         barriers = backend.keep_barriers if self.changes_graph(plan) else {}
         return targets.merged_options(*ours, barriers, program.compiler_options)
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A rewrite makes many objects that last. Searching them for cycles as they come takes a third longer."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def rewrite(graph: Graph, plan: Plan) -> Graph:

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from autofit.cost import CostModel, Profile
-from autofit.graph import Graph, Node, Phase, Var, kinds, phase
+from autofit.graph import Graph, Node, Phase, Var, kinds, phase, remembered
 from autofit.rewrite.remat._chain import Chain, Option
 from autofit.rewrite.remat._cut import Problem, min_cut, pose, prices
 
@@ -35,13 +35,13 @@ _MINOR_RESIDUAL = 1 / 20
 
 def turns(graph: Graph, memory: Profile) -> list[int]:
     """Where to try turning, the fullest first: where name stacks go backward, and then at the peak."""
-    found, previous = [], Phase.OUTSIDE
-    for i, node in enumerate(graph.nodes):
-        side = phase(node)
-        if side is Phase.BACKWARD and previous is Phase.FORWARD:
-            found.append(i)
-        previous = previous if side is Phase.OUTSIDE else side
-    return [*sorted(found, key=lambda i: -memory.live[i]), int(memory.live.argmax())]
+    return [*sorted(_hinted_turns(graph), key=lambda i: -memory.live[i]), int(memory.live.argmax())]
+
+
+@remembered
+def _hinted_turns(graph: Graph) -> list[int]:
+    sides = [(i, side) for i, side in enumerate(map(phase, graph.nodes)) if side is not Phase.OUTSIDE]
+    return [i for (_, before), (i, after) in itertools.pairwise(sides) if before < after]
 
 
 def free_values(nodes: Sequence[Node]) -> dict[Var, Node]:
@@ -72,12 +72,6 @@ class Block:
         return [self.nodes[n] for n in sorted(repeated)]
 
 
-@functools.lru_cache(maxsize=5 * _MOST_BLOCKS)
-def _options(problem: Problem, bandwidth: float) -> tuple[frozenset[int], ...]:
-    """Ever more nodes to repeat. Equal layers pose equal problems, so each is solved once."""
-    return tuple(dict.fromkeys([frozenset(), *(min_cut(problem, price) for price in prices(bandwidth))]))
-
-
 class ForwardPass:
     """The nodes before `turn`, as blocks. With `coarse`, only the narrowest cuts are made."""
 
@@ -86,6 +80,7 @@ class ForwardPass:
         self.free = free_values(graph.nodes[:turn])
         self.waiting = [b for b in self.memory.buffers if b.start < turn <= b.end]
         self.born = {v: i for i, node in enumerate(graph.nodes[:turn]) for v in node.outputs}
+        self.last_use = {v: i for i, node in enumerate(graph.nodes) for v in node.inputs}
         self.last_forward_use: dict[Var, int] = {}
         self.first_late_use: dict[Var, int] = {}
         for i, node in enumerate(graph.nodes):
@@ -120,11 +115,8 @@ class ForwardPass:
             narrowest = width[places][worthwhile].min()
             if coarse and widths and narrowest > _INSIDE_A_LAYER * np.median(widths):
                 continue
-            cut = int(
-                places[
-                    np.where(worthwhile & (width[places] <= _SAME_WIDTH * narrowest), lighter, -1).argmax()
-                ]
-            )
+            is_narrowest = worthwhile & (width[places] <= _SAME_WIDTH * narrowest)
+            cut = int(places[np.where(is_narrowest, lighter, -1).argmax()])
             cuts.append(cut)
             widths.append(narrowest)
             for a, b in ((start, cut), (cut, stop)):
@@ -161,8 +153,16 @@ class ForwardPass:
             blocks.append(Block(start, stop, due, nodes, problem))
         return blocks[::-1]
 
-    def options(self, index: int) -> tuple[frozenset[int], ...]:
-        return _options(self.blocks[index].problem, self.cost.rates.bandwidth)
+    @functools.cached_property
+    def options(self) -> list[list[frozenset[int]]]:
+        """For each block, ever more nodes to repeat."""
+
+        @functools.cache
+        def solved(problem: Problem) -> list[frozenset[int]]:
+            cuts = (min_cut(problem, price) for price in prices(self.cost.rates.bandwidth))
+            return list(dict.fromkeys([frozenset(), *cuts]))
+
+        return [solved(block.problem) for block in self.blocks]
 
     def _rerun_seconds(self) -> np.ndarray:
         """The time to run each span of blocks again. What leads only to the span's result is left out.
@@ -170,10 +170,9 @@ class ForwardPass:
         That result was kept. In a transformer's layer it is the last product, and with tiles the whole MLP.
         """
         count, seconds = len(self.blocks), self.cost.node_seconds(self.graph)
-        last_use = {v: i for i, node in enumerate(self.graph.nodes) for v in node.inputs}
         earliness = [-block.due for block in self.blocks]
         # For each value, the first block whose backward pass cannot start without it.
-        wanted_by = {v: bisect.bisect_left(earliness, -last_use[v]) for v in self.first_late_use}
+        wanted_by = {v: bisect.bisect_left(earliness, -self.last_use[v]) for v in self.first_late_use}
         added = np.zeros((count, count + 1))
         for index, block in reversed(list(enumerate(self.blocks))):
             for node, time in reversed(list(zip(block.nodes, seconds[block.start : block.stop]))):
@@ -211,7 +210,7 @@ class ForwardPass:
         for index, block in enumerate(self.blocks):
             problem, passed = block.problem, int(crossing[index, index + 1])
             choices = [Option(int(everything[index]), 0.0)]
-            for repeated in self.options(index)[1:]:
+            for repeated in self.options[index][1:]:
                 size = passed + sum(problem.size[v] for v in problem.kept(repeated))
                 choices.append(Option(size, sum(problem.seconds[n] for n in repeated)))
             options.append(choices)

@@ -56,34 +56,38 @@ class Schedules:
 
     def __init__(self, chain: Chain, top: int, slots: int = _SLOTS) -> None:
         self.chain, self.slots, self.slot = chain, slots, max(top / slots, 1)
-        count = len(chain.seconds)
+        count, most = len(chain.seconds), max(map(len, chain.options))
+        options = np.array([[*each, *[Option(0, np.inf)] * (most - len(each))] for each in chain.options])
+        self.option_starts, self.option_seconds = self._start(options[..., 0]), options[..., 1]
+        self.cut_starts = self._start(chain.crossing)
         # The left half is padding, so that spending more memory than there is reads infinity.
-        self.table = np.full((count, count, 2 * slots + 2), np.inf, np.float32)
-        self.shifted = np.lib.stride_tricks.sliding_window_view(self.table, slots + 1, axis=2)
-        for length in range(count):
-            for i in range(count - length):
-                self.table[i, i + length, slots + 1 :] = self._choices(i, i + length).min(axis=0)
+        table = np.full((count, count, 2 * slots + 2), np.inf, np.float32)
+        self.shifted = np.lib.stride_tricks.sliding_window_view(table, slots + 1, axis=2)
+        # The least time of blocks `i..j` for each limit, and the same if they must first be run again.
+        self.best, self.again = table[..., slots + 1 :], np.empty((count, count, slots + 1))
+        for i in reversed(range(count)):
+            fits = np.arange(slots + 1) + 0.5 >= chain.working[i] / self.slot
+            for j in range(i, count):
+                if i == j:
+                    self.best[i, j, fits] = 0
+                else:
+                    keep, cut = self._moves(i, j)
+                    self.best[i, j] = np.minimum(keep.min(axis=0), cut.min(axis=0))
+                self.again[i, j] = self.best[i, j] + chain.seconds[i, j : j + 1]
 
-    def _start(self, size: np.ndarray | int) -> np.ndarray:
+    def _start(self, size: np.ndarray) -> np.ndarray:
         """Where to read a row of the table once `size` bytes are spent."""
         return self.slots + 1 - np.minimum(np.rint(size / self.slot), self.slots + 1).astype(int)
 
-    def _choices(self, i: int, j: int) -> np.ndarray:
-        """The time of each first move, for each limit: block `i`'s options, then the cuts."""
-        chain = self.chain
-        if i == j:
-            return np.where(np.arange(self.slots + 1) + 0.5 >= chain.working[i] / self.slot, 0.0, np.inf)[
-                None
-            ]
-        sizes, times = np.array(chain.options[i]).T
-        keep = self.shifted[i + 1, j, self._start(sizes)] + times[:, None] + self.shifted[i, i, -1]
-        cuts = np.arange(i + 1, j + 1)
-        again = self.table[i, i:j, self.slots + 1 :] + chain.seconds[i, i:j, None]
-        return np.concatenate([keep, self.shifted[cuts, j, self._start(chain.crossing[i, cuts])] + again])
+    def _moves(self, i: int, j: int) -> tuple[np.ndarray, np.ndarray]:
+        """The time of each first move, for each limit: of block `i`'s options, and of the cuts."""
+        keep = self.shifted[i + 1, j, self.option_starts[i]] + self.option_seconds[i, :, None]
+        after_cuts = self.shifted[np.arange(i + 1, j + 1), j, self.cut_starts[i, i + 1 : j + 1]]
+        return keep + self.best[i, i], after_cuts + self.again[i, i:j]
 
     def least_bytes(self) -> float:
         """The lowest limit that has a schedule worth running, or infinity."""
-        usable = np.flatnonzero(self.shifted[0, -1, -1] <= _MOST_REPEATS * self.chain.seconds[0, -1])
+        usable = np.flatnonzero(self.best[0, -1] <= _MOST_REPEATS * self.chain.seconds[0, -1])
         return usable[0] * self.slot if usable.size else np.inf
 
     def reruns(self, limit: float) -> list[Rerun]:
@@ -93,10 +97,11 @@ class Schedules:
     def _reruns(self, i: int, j: int, slots: int) -> list[Rerun]:
         if i == j:
             return []
-        move, options = int(self._choices(i, j)[:, slots].argmin()), self.chain.options[i]
-        if move < len(options):
-            rest = self._reruns(i + 1, j, slots - round(options[move].bytes / self.slot))
-            return [*rest, Rerun(i, i, move)] if move else rest
-        k = i + 1 + move - len(options)
+        keep, cut = (times[:, slots] for times in self._moves(i, j))
+        if keep.min() <= cut.min():
+            option = int(keep.argmin())
+            rest = self._reruns(i + 1, j, slots - round(self.chain.options[i][option].bytes / self.slot))
+            return [*rest, Rerun(i, i, option)] if option else rest
+        k = i + 1 + int(cut.argmin())
         rest = self._reruns(k, j, slots - round(self.chain.crossing[i, k] / self.slot))
         return [*rest, Rerun(i, k - 1), *self._reruns(i, k - 1, slots)]

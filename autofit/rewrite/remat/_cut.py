@@ -5,6 +5,7 @@ when the backward pass or a repeated node reads it and its own node is not repea
 problem, so one maximum flow solves it exactly. PyTorch's partitioner takes the same view.
 """
 
+import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
@@ -13,7 +14,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from autofit.graph import Graph, Node, Var, kinds, single_copies, ties
+from autofit.graph import Graph, Node, Var, kinds, remembered, single_copies, ties
 
 # What keeping one byte is worth, in the time that it takes to read one from memory: from "repeat only what
 # fuses" to "keep nothing that can be repeated".
@@ -22,6 +23,8 @@ _PRICES = (2, 4, 8, 16, 40, 200, math.inf)
 _DEAR = 1e3
 # The maximum flow takes 32-bit integers. A capacity is at most twice this.
 _SCALE = 2**29
+# Equal layers pose equal problems, so each is solved once. This holds every price for 500 unlike blocks.
+_REMEMBERED_CUTS = 500 * len(_PRICES)
 
 
 def prices(bandwidth: float) -> list[float]:
@@ -84,21 +87,24 @@ class Problem(NamedTuple):
         return frozenset(repeated)
 
 
-def may_repeat(graph: Graph, node: Node) -> bool:
-    return node.repeatable and single_copies(graph).isdisjoint(node.outputs)
+@remembered
+def unrepeatable(graph: Graph) -> set[Node]:
+    """The nodes of `graph` that must run only once."""
+    once = single_copies(graph)
+    return {node for node in graph.nodes if not (node.repeatable and once.isdisjoint(node.outputs))}
 
 
 def pose(
     graph: Graph, span: slice, seconds: Sequence[float], wanted: Sequence[Var], size: Callable[[Var], int]
 ) -> Problem:
     """The problem of the nodes of `graph` in `span`. `seconds` are those of all its nodes."""
-    nodes, tied = graph.nodes[span], ties(graph)
+    nodes, tied, once = graph.nodes[span], ties(graph), unrepeatable(graph)
     decisions = frozenset(n for n, node in enumerate(nodes) if node in tied or node.op in kinds.ROUNDING)
     producer = {v: n for n, node in enumerate(nodes) for v in node.outputs}
     values = dict.fromkeys([*(v for node in nodes for v in node.inputs), *wanted])
     number = {v: i for i, v in enumerate(values)}
     return Problem(
-        tuple(time if may_repeat(graph, node) else math.inf for node, time in zip(nodes, seconds[span])),
+        tuple(math.inf if node in once else time for node, time in zip(nodes, seconds[span])),
         tuple(tuple(number[v] for v in node.inputs) for node in nodes),
         tuple(producer.get(v, -1) for v in values),
         tuple(map(size, values)),
@@ -108,6 +114,7 @@ def pose(
     )
 
 
+@functools.lru_cache(maxsize=_REMEMBERED_CUTS)
 def min_cut(problem: Problem, price: float) -> frozenset[int]:
     """The nodes to repeat for the least `seconds + price * kept bytes`."""
     if price == math.inf:

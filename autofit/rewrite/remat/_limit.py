@@ -181,7 +181,7 @@ def _schedule(forward: ForwardPass, limit: float) -> Graph:
         first, last = forward.blocks[rerun.first], forward.blocks[rerun.last]
         if rerun.option is None:
             return last.due, list(forward.graph.nodes[first.start : last.stop])
-        return last.due, last.chosen(forward.options(rerun.last)[rerun.option])
+        return last.due, last.chosen(forward.options[rerun.last][rerun.option])
 
     @functools.cache
     def scored(reruns: tuple[Rerun, ...]) -> _Scored:

@@ -6,10 +6,10 @@ Differentiating a `scan` gives two scans, joined by residuals that the first sta
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from autofit.cost import CostModel
-from autofit.graph import BARRIER, Const, Graph, Node, Var, prune, spanning_ties, with_ties_afresh
+from autofit.graph import BARRIER, Const, Graph, Node, Var, prune, remembered, spanning_ties, with_ties_afresh
 from autofit.rewrite.remat._branches import Chooser, move_branches
 from autofit.rewrite.remat._cut import pose
 
@@ -17,11 +17,13 @@ from autofit.rewrite.remat._cut import pose
 PAIRED = ("scan", "shard_map", "cond")
 
 
-def _residuals(graph: Graph) -> Iterator[tuple[Node, Node, list[Var]]]:
+@remembered
+def _residuals(graph: Graph) -> list[tuple[Node, Node, list[Var]]]:
     """Each pair, with the values that the first makes for the second alone."""
     consumers, outputs = graph.consumers(), set(graph.outputs)
     # What the second compares with a value of the first's must stay the first's own.
     outputs.update(spanning_ties(graph))
+    found = []
     for first in graph.nodes:
         if first.op not in PAIRED:
             continue
@@ -32,7 +34,8 @@ def _residuals(graph: Graph) -> Iterator[tuple[Node, Node, list[Var]]]:
                 alike &= first.op != "cond" or len(consumers[v]) == 1
                 if alike and v not in outputs and _is_handed_over(v, first, second):
                     pairs.setdefault(second, []).append(v)
-        yield from ((first, second, values) for second, values in pairs.items())
+        found += [(first, second, values) for second, values in pairs.items()]
+    return found
 
 
 def _is_handed_over(v: Var, first: Node, second: Node) -> bool:
@@ -59,7 +62,7 @@ def rewrite_pairs(
     for first, second, values in sorted(_residuals(graph), key=lambda pair: -sum(v.bytes for v in pair[2])):
         if first not in new and second not in new:
             new[first], new[second] = rewrite(first, second, values)
-    return prune(graph.replace(nodes=[n for node in graph.nodes for n in new.get(node, [node])]))
+    return prune(graph.with_nodes(n for node in graph.nodes for n in new.get(node, [node])))
 
 
 def recompute_bodies(graph: Graph, cost: CostModel, choose: Chooser) -> Graph:

@@ -11,40 +11,38 @@ from collections.abc import Iterable, Sequence
 from autofit import _compat as compat
 from autofit.graph import BARRIER, OVERWRITE, Const, Graph, Node, Var, prune, ties, with_ties_afresh
 from autofit.rewrite.remat._blocks import ForwardPass
-from autofit.rewrite.remat._cut import may_repeat
+from autofit.rewrite.remat._cut import unrepeatable
 
 
 def with_reruns(forward: ForwardPass, reruns: Iterable[tuple[int, Sequence[Node]]]) -> Graph:
     """Runs each list of nodes again, just before the node at the given position."""
-    graph = forward.graph
+    graph, turn, end = forward.graph, forward.turn, len(forward.graph.nodes)
+    fusion, once, tied = forward.cost.fusion(graph), unrepeatable(graph), ties(graph)
+    last_use = forward.last_use | dict.fromkeys(graph.outputs, end)
+    free = {v: node for v, node in forward.free.items() if node not in once and node not in tied}
     due = defaultdict(list)
     for position, repeated in reruns:
-        due[position].append([node for node in repeated if may_repeat(graph, node)])
-    last_use = {v: i for i, node in enumerate(graph.nodes) for v in node.inputs}
-    last_use.update(dict.fromkeys(graph.outputs, len(graph.nodes)))
-    fusion = forward.cost.fusion(graph)
+        due[position].append([node for node in repeated if node not in once])
 
     def is_anchor(v: Var, position: int) -> bool:
         """A barrier stores its operands, so leave out what would otherwise stay fused and small."""
-        stored = sum(root.bytes for root in fusion.roots[v])
-        return last_use.get(v, 0) >= position and 0 < v.bytes <= stored and not compat.is_ref(v.aval)
+        if last_use.get(v, 0) < position or compat.is_ref(v.aval):
+            return False
+        return 0 < v.bytes <= sum(root.bytes for root in fusion.roots[v])
 
-    nodes = list(graph.nodes[: forward.turn])
-    free = {
-        v: node for v, node in forward.free.items() if may_repeat(graph, node) and node not in ties(graph)
-    }
+    nodes = list(graph.nodes[:turn])
     latest: dict[Var, Var] = {}
-    recent = [v for node in graph.nodes[forward.blocks[-1].start : forward.turn] for v in node.outputs]
-    recent = [v for v in recent if forward.first_late_use.get(v) == forward.turn]
-    for i in range(forward.turn, len(graph.nodes)):
-        for repeated in due.get(i, ()):
-            recent = [v for v in recent if is_anchor(v, i)]
-            nodes += _rerun(with_ties_afresh(graph, repeated), recent, free, latest)
+    recent = [v for node in graph.nodes[forward.blocks[-1].start : turn] for v in node.outputs]
+    recent = [v for v in recent if forward.first_late_use.get(v) == turn]
+    for i, node in enumerate(graph.nodes[turn:], turn):
         if i in due:
-            recent = [v for v in recent if v in latest and last_use[v] < len(graph.nodes)]
-        nodes += [node.rewired(latest) for node in with_ties_afresh(graph, [graph.nodes[i]])]
-        if graph.nodes[i].op != OVERWRITE:  # Behind a barrier, its result would lose its place in the stack.
-            recent += graph.nodes[i].outputs
+            for repeated in due[i]:
+                recent = [v for v in recent if is_anchor(v, i)]
+                nodes += _rerun(with_ties_afresh(graph, repeated), recent, free, latest)
+            recent = [v for v in recent if v in latest and last_use[v] < end]
+        nodes += [new.rewired(latest) for new in (tied[node].afresh() if node in tied else [node])]
+        if node.op != OVERWRITE:  # Behind a barrier, its result would lose its place in the stack.
+            recent += node.outputs
     outputs = [v if v in forward.born else latest.get(v, v) for v in graph.outputs]
     return prune(graph.replace(nodes=nodes, outputs=outputs))
 

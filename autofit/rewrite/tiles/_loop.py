@@ -18,6 +18,7 @@ from autofit.graph import (
     concrete_meshes,
     fingerprint,
     kinds,
+    remembered,
     single_copies,
 )
 from autofit.rewrite.split._splitter import Splitter
@@ -39,7 +40,6 @@ _MOST_READERS = 48
 _TO_DIVIDE = 2
 # Overheads within this many bytes, a few scalars, are the same.
 _SAME_OVERHEAD = 1024
-# The name scope of the loops, as a profile shows it.
 
 
 def in_tiles(graph: Graph, sizes: Sizes) -> Graph:
@@ -124,6 +124,13 @@ def _inlined(loop: Graph, region: Region, like: Node) -> list[Node]:
     return [n.rewired(results).replace(outputs=[results.get(v, v) for v in n.outputs]) for n in nodes]
 
 
+@remembered
+def _identity(region: Graph) -> str:
+    arrays = [id(v.value) for v in region.constants() if not v.is_literal]
+    contexts = {str(node.context) for node in region.nodes if node.op.startswith("random")}
+    return fingerprint(region, [v.sharding for v in region.inputs], arrays, contexts)
+
+
 class _Loops:
     """Equal layers have equal regions, so each is studied once."""
 
@@ -135,10 +142,7 @@ class _Loops:
         self._loops: dict[tuple[Graph, int], Graph | None] = {}
 
     def _like(self, region: Graph) -> Graph:
-        arrays = [id(v.value) for v in region.constants() if not v.is_literal]
-        contexts = {str(node.context) for node in region.nodes if node.op.startswith("random")}
-        key = fingerprint(region, [v.sharding for v in region.inputs], arrays, contexts)
-        return self._first.setdefault(key, region)
+        return self._first.setdefault(_identity(region), region)
 
     def merged(self, region: Region) -> Region:
         """`region` with one input, and so one slice, for the uses of a value that every axis cuts alike."""
