@@ -11,25 +11,3 @@ from autofit.capture._lowering import Lowering
 from autofit.capture._step import Step
 from autofit.capture._template import Template
 from autofit.capture._trace import Results, Trace, trace
-
-__all__ = [
-    "Arrangement",
-    "Call",
-    "Captured",
-    "Lowering",
-    "Placements",
-    "Results",
-    "Step",
-    "Template",
-    "Trace",
-    "abstract",
-    "abstract_arguments",
-    "capture",
-    "from_trace",
-    "refuse_hidden_state",
-    "refuse_iterators",
-    "result_types",
-    "trace",
-    "traced_with_signature",
-    "with_signature",
-]

@@ -3,14 +3,3 @@
 from autofit.config._config import Config, check_batch_size, copied
 from autofit.config._environment import set_up_for
 from autofit.config._script import arguments_to_keep, check_arguments_taken, command_line, is_within_command
-
-__all__ = [
-    "Config",
-    "arguments_to_keep",
-    "check_arguments_taken",
-    "check_batch_size",
-    "command_line",
-    "copied",
-    "is_within_command",
-    "set_up_for",
-]

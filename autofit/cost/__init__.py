@@ -7,18 +7,3 @@ from autofit.cost._fusion import Fusion
 from autofit.cost._memory import Buffer, Profile
 from autofit.cost._model import REFERENCE, CostModel, Summary
 from autofit.cost._transfers import pinned_bytes
-
-__all__ = [
-    "REFERENCE",
-    "Boundary",
-    "Buffer",
-    "CostModel",
-    "Fusion",
-    "Profile",
-    "Summary",
-    "flops",
-    "gathered",
-    "is_reduced",
-    "node_flops",
-    "pinned_bytes",
-]

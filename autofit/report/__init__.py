@@ -4,5 +4,3 @@ from autofit.report._report import Report
 from autofit.report._summary import in_shardings, summarise
 from autofit.report._text import printable, table
 from autofit.report._tuned_config import tuned_config
-
-__all__ = ["Report", "in_shardings", "printable", "summarise", "table", "tuned_config"]

@@ -1,6 +1,6 @@
 """Plans and techniques. A rewrite depends on the program and the plan alone. Internal."""
 
-from autofit.rewrite import techniques  # noqa: F401  Importing them registers them.
+from autofit.rewrite import techniques  # Importing them registers them.
 from autofit.rewrite._plan import (
     FORMAT_VERSION,
     Plan,

@@ -3,5 +3,3 @@
 from autofit.runtime._choice import Choice, PlanSource, Request
 from autofit.runtime._race import race
 from autofit.runtime._wrapper import Wrapper
-
-__all__ = ["Choice", "PlanSource", "Request", "Wrapper", "race"]

@@ -7,25 +7,8 @@ A dimension in no factor mixes rows, and so does every dimension of a primitive 
 `why_whole` says why one has none.
 """
 
-from autofit.graph.axes import _arrays, _collectives, _cudnn, _linalg, _random  # noqa: F401 (they fill `RULES`)
+from autofit.graph.axes import _arrays, _collectives, _cudnn, _linalg, _random  # They fill `RULES`.
 from autofit.graph.axes._follow import REGROUPING, Axis, NodeAxes, Slicing, follow
 from autofit.graph.axes._pallas import grid_factors
 from autofit.graph.axes._reasons import REASONS, held_whole, why_whole
 from autofit.graph.axes._table import ADDENDS, RULES, Factor, Rule, rule
-
-__all__ = [
-    "ADDENDS",
-    "REASONS",
-    "REGROUPING",
-    "RULES",
-    "Axis",
-    "Factor",
-    "NodeAxes",
-    "Rule",
-    "Slicing",
-    "follow",
-    "grid_factors",
-    "held_whole",
-    "rule",
-    "why_whole",
-]

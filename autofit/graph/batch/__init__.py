@@ -2,15 +2,3 @@
 
 from autofit.graph.batch._labels import Follower, Labels, Seed, across, is_transparent, masked, on_device
 from autofit.graph.batch._likely import batch_values, likely_batches
-
-__all__ = [
-    "Follower",
-    "Labels",
-    "Seed",
-    "across",
-    "batch_values",
-    "is_transparent",
-    "likely_batches",
-    "masked",
-    "on_device",
-]

@@ -13,6 +13,3 @@ RULES: dict[str, Rule] = {"scan": Scan(), "while": While(), "cond": Cond(), "sha
 def rule(node: Node) -> Rule:
     """The rule of a node that has bodies."""
     return RULES[node.op]
-
-
-__all__ = ["RULES", "Body", "Link", "Rule", "handed_over", "overwritten", "rule"]

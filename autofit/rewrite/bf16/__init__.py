@@ -7,5 +7,3 @@ Weight gradients, statistics and the optimizer are never rounded.
 
 from autofit.rewrite.bf16._narrower import Narrower
 from autofit.rewrite.bf16._policy import Policy
-
-__all__ = ["Narrower", "Policy"]

@@ -19,19 +19,3 @@ from autofit.rewrite.layerwise._fuse import (
 )
 from autofit.rewrite.layerwise._groups import Group, finishing, is_tied
 from autofit.rewrite.layerwise._join import in_order, joined
-
-__all__ = [
-    "Aliases",
-    "Group",
-    "accumulated_in_place",
-    "donations",
-    "finishing",
-    "fused",
-    "in_order",
-    "is_over_layers",
-    "is_tied",
-    "joined",
-    "replacements",
-    "with_copies_by_layer",
-    "with_copies_sunk",
-]

@@ -8,5 +8,3 @@ from autofit.rewrite.offload._state import KINDS, movable, offloaded
 from autofit.rewrite.offload._transfers import with_transfers
 from autofit.rewrite.offload._types import on_host
 from autofit.rewrite.offload._waiting import largest, residuals
-
-__all__ = ["KINDS", "largest", "movable", "offloaded", "on_host", "residuals", "with_transfers"]

@@ -3,5 +3,3 @@
 from autofit.rewrite.remat._limit import best_within
 from autofit.rewrite.remat._loops import recompute_bodies
 from autofit.rewrite.remat._policies import NAMES, by_name
-
-__all__ = ["NAMES", "best_within", "by_name", "recompute_bodies"]

@@ -11,15 +11,3 @@ from autofit.rewrite.shard._explicit import on_auto_axes
 from autofit.rewrite.shard._layout import RUNGS, Layout
 from autofit.rewrite.shard._mesh import device_count, is_ordered, new_mesh, own_mesh, why_not
 from autofit.rewrite.shard._order import in_order
-
-__all__ = [
-    "RUNGS",
-    "Layout",
-    "device_count",
-    "in_order",
-    "is_ordered",
-    "new_mesh",
-    "on_auto_axes",
-    "own_mesh",
-    "why_not",
-]

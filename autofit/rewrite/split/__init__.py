@@ -13,14 +13,3 @@ from autofit.rewrite.split._partials import COMBINE, is_widened
 from autofit.rewrite.split._resize import resized
 from autofit.rewrite.split._rows import Rows
 from autofit.rewrite.split._splitter import Splitter
-
-__all__ = [
-    "COMBINE",
-    "Rows",
-    "Splitter",
-    "batch_labels",
-    "is_opaque",
-    "is_widened",
-    "resized",
-    "with_independent_rows",
-]

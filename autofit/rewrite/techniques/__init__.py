@@ -1,6 +1,6 @@
 """Each way to save memory, as the planner sees it: its settings, its options and its words."""
 
-from autofit.rewrite.techniques import (  # noqa: F401
+from autofit.rewrite.techniques import (
     _bf16,
     _layerwise,
     _microbatch,
