@@ -1,8 +1,8 @@
 """Every private JAX or Flax API that autofit touches, and every difference between their releases."""
 
 from autofit._compat._arrays import (
-    ArrayImpl,
     array_bytes,
+    array_type,
     blank,
     is_committed,
     is_concrete,
@@ -53,12 +53,7 @@ from autofit._compat._jaxprs import (
 from autofit._compat._jobs import compile_job, compiled_stats
 from autofit._compat._nnx_paths import attribute_paths
 from autofit._compat._pallas import Kernel, Window, pallas_kernel, with_pallas_grid
-from autofit._compat._release import (
-    CPU_HAS_MIXED_DOTS,
-    CPU_KEEP_BARRIERS,
-    NEWEST_TESTED_JAX,
-    untested_note,
-)
+from autofit._compat._release import CPU_HAS_MIXED_DOTS, CPU_KEEP_BARRIERS, untested_note
 from autofit._compat._stages import (
     compile_lowered,
     constant_argument_bytes,
@@ -84,6 +79,5 @@ from autofit._compat._wrappers import (
     is_pmap,
     nestable,
     nnx_cached_partial,
-    pmap_preparation,
     static_arguments,
 )

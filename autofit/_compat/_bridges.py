@@ -12,10 +12,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax._src import pmap
 
 from autofit._compat._context import is_eager
+from autofit._compat._private import Private
 from autofit._compat._wrappers import is_nnx_jit, nestable, pmap_preparation, static_arguments
+
+_pmap = Private("pmap", "run a `pmap` across processes")
 
 
 class NnxBridge:
@@ -82,7 +84,7 @@ class PmapBridge:
             return handler(*args, **kwargs)
         traced, kwargs = tree.unflatten(leaves)
         result = handler(*self._with_static(traced, args), **kwargs)
-        return pmap.global_array_to_host_local_array(result, cached, True) if runs else result
+        return _pmap.global_array_to_host_local_array(result, cached, True) if runs else result
 
     def _traced(self, args: Sequence[Any]) -> list[Any]:
         return [x for i, x in enumerate(args) if i not in self._static]
@@ -93,5 +95,5 @@ class PmapBridge:
 
 
 def _global_type(local: Any, sharding: Any) -> jax.ShapeDtypeStruct:
-    shape = pmap._local_to_global_aval(local.shape, local.dtype, sharding).shape
+    shape = _pmap._local_to_global_aval(local.shape, local.dtype, sharding).shape
     return jax.ShapeDtypeStruct(shape, local.dtype, sharding=sharding)

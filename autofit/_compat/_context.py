@@ -1,18 +1,25 @@
 """The state that JAX traces under."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Iterator
 from typing import Any
 
-from jax._src import config, core, mesh, pjit, util
+import jax
+from jax.extend import backend
 
-is_eager: Callable[[], bool] = core.trace_state_clean
-has_named_axes: Callable[[], bool] = core.nonempty_axis_env
-eagerly = core.eval_context
+from autofit._compat._private import Private
+
+_config = Private("config", "read the settings that a step is traced under")
+_core = Private("core", "tell a call from a trace")
+_mesh = Private("mesh", "read the mesh of `jax.set_mesh`")
+_pjit = Private("pjit", "notice `clear_cache()`")
+
+eagerly = jax.core.eval_context
 
 # What `jax.jit` tells calls apart by, beyond what a trace depends on. The last two are new in 0.11 or 0.12.
 _COMPILE_SETTINGS = [
-    getattr(config, name)
+    setting
     for name in (
         "device_context",
         "optimization_level",
@@ -20,50 +27,68 @@ _COMPILE_SETTINGS = [
         "jax_pallas_auto_assign_collective_ids",
         "jax_pallas_auto_assign_collective_ids_limit",
     )
-    if hasattr(config, name)
+    if (setting := _config.get(name)) is not None
 ]
+
+
+def is_eager() -> bool:
+    return _core.trace_state_clean()
+
+
+def has_named_axes() -> bool:
+    return _core.nonempty_axis_env()
 
 
 def jit_context() -> Any:
     """The settings under which `jax.jit` keeps one executable."""
-    return config.trace_context(), [setting.value for setting in _COMPILE_SETTINGS]
+    return _config.trace_context(), [setting.value for setting in _COMPILE_SETTINGS]
 
 
-@util.cache(trace_context_in_key=False)
+@functools.cache
 def executables_epoch() -> object:
     """The same object until `jax.clear_caches()` is called."""
     return object()
 
 
+backend.register_backend_cache(executables_epoch, "autofit's executables")
+
+
 def traces_epoch() -> object:
     """The same object until `jax.clear_caches()` or the `clear_cache()` of any `jit` is called."""
-    cached: Any = pjit._infer_params_cached  # Both empty this cache, which makes a blank entry for any key.
-    return cached(traces_epoch, None, None, (), None)
+    # Both empty this cache, which makes a blank entry for any key.
+    return _pjit._infer_params_cached(traces_epoch, None, None, (), None)
 
 
 def wants_auto_pgle() -> bool:
     """Whether `jax.jit` would profile a GPU program's first runs, and recompile it by what it saw."""
-    return bool(config.enable_pgle.value and config.pgle_profiling_runs.value > 0)
+    return bool(jax.config.jax_enable_pgle and jax.config.jax_pgle_profiling_runs > 0)
 
 
 def is_jit_disabled() -> bool:
-    return bool(config.disable_jit.value)
+    return bool(jax.config.jax_disable_jit)
 
 
 @contextlib.contextmanager
 def abstract_mesh(value: Any) -> Iterator[None]:
     """`use_abstract_mesh`, without its check that the size stays the same."""
-    home: Any = config if hasattr(config, "abstract_mesh_context_manager") else mesh  # Moved after 0.10.
-    previous = home.abstract_mesh_context_manager.swap_local(value)
+    setting = _abstract_mesh_setting()
+    previous = setting.swap_local(value)
     try:
         yield
     finally:
-        home.abstract_mesh_context_manager.set_local(previous)
+        setting.set_local(previous)
+
+
+@functools.cache
+def _abstract_mesh_setting() -> Any:
+    return (
+        _config.get("abstract_mesh_context_manager") or _mesh.abstract_mesh_context_manager
+    )  # Moved after 0.10.
 
 
 def context_mesh() -> Any:
     """The concrete mesh of `jax.set_mesh`, or None."""
-    concrete = mesh.get_concrete_mesh()
+    concrete = _mesh.get_concrete_mesh()
     return None if concrete.empty else concrete
 
 

@@ -8,20 +8,24 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import api_util, config
+
+from autofit._compat._private import Private
+
+_api_util = Private("api_util", "find the source of a NaN")
 
 # What an executable raises under `jax.debug_nans` and `jax.debug_infs`. Its `ty` is "nan" or "inf".
-InvalidValueError = api_util.InternalFloatingPointError
+# Where it is gone nothing is caught, and JAX's own error reaches the user.
+InvalidValueError = _api_util.get("InternalFloatingPointError", ())
 
 Run = Callable[..., Sequence[Any]]
 
 
 def checks_values() -> bool:
-    return bool(config.debug_nans.value or config.debug_infs.value)
+    return bool(jax.config.jax_debug_nans or jax.config.jax_debug_infs)
 
 
 def checks_key_reuse() -> bool:
-    return bool(config.debug_key_reuse.value)
+    return bool(jax.config.jax_debug_key_reuse)
 
 
 def consuming_keys(closed: Any, run: Run, *args: Any) -> Sequence[Any]:

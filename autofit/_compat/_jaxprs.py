@@ -4,16 +4,23 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from jax._src import config, core, source_info_util
-from jax._src.interpreters import partial_eval
-from jax._src.lax import parallel
+import jax
 from jax.extend import core as extend
+from jax.extend import source_info_util
+
+from autofit._compat._private import Private
+
+_config = Private("config", "rewrite a `shard_map`")
+_core = Private("core", "tell collectives from side effects")
+_partial_eval = Private(
+    "interpreters.partial_eval", "read hijax types, and take the arrays that a step closes over"
+)
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr in primitives that lower, and its constants. `ClosedJaxpr` is `Jaxpr` from 0.11 on."""
     if jaxpr.is_high:  # jax_remat3 and hijax leave call_hi_primitive in the trace.
-        jaxpr = partial_eval.lower_jaxpr2(
+        jaxpr = _partial_eval.lower_jaxpr2(
             jaxpr if hasattr(jaxpr, "consts") else extend.ClosedJaxpr(jaxpr, ())
         )
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
@@ -21,7 +28,7 @@ def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
 
 def with_constants_as_inputs(closed: Any) -> Any:
     """A jaxpr that takes the constants of `closed`, and then its inputs."""
-    return partial_eval.convert_constvars_jaxpr(closed.jaxpr)
+    return _partial_eval.convert_constvars_jaxpr(closed.jaxpr)
 
 
 def is_jaxpr(value: Any) -> bool:
@@ -42,12 +49,12 @@ def scan_counts(eqn: Any) -> tuple[int, int]:
 
 def has_side_effects(eqn: Any) -> bool:
     """Collectives carry an effect that only names their axis."""
-    return any(not isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
+    return any(not isinstance(effect, _core.NamedAxisEffect) for effect in eqn.effects)
 
 
 def bind(primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
-    if primitive is parallel.psum_invariant_p and not config._check_vma.value:  # It checks regardless.
-        primitive, params = parallel.psum_p, {**params, "axis_index_groups": None}
+    if primitive.name == "psum_invariant" and not _config._check_vma.value:  # It checks regardless.
+        primitive, params = jax.lax.psum_p, {**params, "axis_index_groups": None}
     result = primitive.bind(*args, **primitive.get_bind_params(dict(params)))
     return list(result) if primitive.multiple_results else [result]
 

@@ -5,8 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax._src.interpreters import mlir, pxla
-from jax._src.lib import xla_client
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+
+from autofit._compat._private import Private
+
+_pxla = Private("interpreters.pxla", "compile in another process")
+_lib = Private("lib", "compile in another process")
 
 
 class CompileJob(NamedTuple):
@@ -19,10 +24,10 @@ def compile_job(lowered: jax.stages.Lowered) -> CompileJob:
     """What `lowered.compile()` would hand to XLA."""
     computation: Any = lowered._lowering
     module, given, devices = computation.stablehlo(), computation.compile_args, list(computation._device_list)
-    to_inputs, to_outputs = pxla.get_prop_to_input_output(
+    to_inputs, to_outputs = _pxla.get_prop_to_input_output(
         given["in_shardings"], given["out_shardings"], len(given["ordered_effects"])
     )
-    options = pxla.create_compile_options(
+    options = _pxla.create_compile_options(
         module,
         given["tuple_args"],
         to_inputs,
@@ -36,11 +41,12 @@ def compile_job(lowered: jax.stages.Lowered) -> CompileJob:
 
 def compiled_stats(job: CompileJob, devices: Sequence[Any]) -> Any:
     """What `memory_analysis` gives for `job`, compiled for `devices` that need not exist."""
-    options = xla_client.CompileOptions.ParseFromString(job.options)
-    options.device_assignment = xla_client.DeviceAssignment.create(np.array([[d.id for d in devices]]))
+    client = _lib.xla_client
+    options = client.CompileOptions.ParseFromString(job.options)
+    options.device_assignment = client.DeviceAssignment.create(np.array([[d.id for d in devices]]))
     with mlir.make_ir_context():
-        module = mlir.ir.Module.parse(job.module)
+        module = ir.Module.parse(job.module)
         executable = devices[0].client.compile(
-            module, executable_devices=xla_client.DeviceList(tuple(devices)), compile_options=options
+            module, executable_devices=client.DeviceList(tuple(devices)), compile_options=options
         )
     return executable.get_compiled_memory_stats()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jaxlib.mlir import ir
+from jax.extend.mlir import ir
 
 from autofit._compat._arrays import array_bytes
 

@@ -9,11 +9,13 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-from jax._src import config, core
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-_INVARIANT = core.ManualAxisType()
+from autofit._compat._private import Private
+
+_config = Private("config", "rewrite a step")
+_INVARIANT = jax.sharding.ManualAxisType()
 
 _retype_p = Primitive("retype")
 _retype_p.def_abstract_eval(lambda x, *, variance: x.update(manual_axis_type=variance))
@@ -22,7 +24,7 @@ batching.defvectorized(_retype_p)
 
 
 def _variance(aval: Any) -> Any:
-    return aval.manual_axis_type if isinstance(aval, core.ShapedArray) else _INVARIANT
+    return aval.manual_axis_type if isinstance(aval, jax.core.ShapedArray) else _INVARIANT
 
 
 def _retyped(x: Any, variance: Any) -> Any:
@@ -34,19 +36,19 @@ def unchecked_type(aval: Any) -> Any:
 
 
 def not_checking_variance() -> AbstractContextManager[Any]:
-    return config._check_vma(False)
+    return _config._check_vma(False)
 
 
 def unchecked(x: Any) -> Any:
     """`x` with no account of its variance, unless one is being kept."""
-    if config._check_vma.value or not isinstance(x, jax.core.Tracer) or not _variance(x.aval).varying:
+    if _config._check_vma.value or not isinstance(x, jax.core.Tracer) or not _variance(x.aval).varying:
         return x
     return _retyped(x, _INVARIANT)
 
 
 def call_unchecked(fn: Callable[..., list[Any]], args: Sequence[Any], out_avals: Sequence[Any]) -> list[Any]:
     """`fn(*args)`, traced with the check off."""
-    if not config._check_vma.value:
+    if not _config._check_vma.value:
         return fn(*args)
     with not_checking_variance():
         outputs = fn(*map(unchecked, args))

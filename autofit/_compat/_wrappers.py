@@ -6,7 +6,10 @@ import sys
 from typing import Any, cast
 
 import jax
-from jax._src import pjit
+
+from autofit._compat._private import Private
+
+_pjit = Private("pjit", "trace an `nnx.jit`, or a `jit` that has compiler options")
 
 
 def is_jit(fn: Any) -> bool:
@@ -94,4 +97,4 @@ def nestable(fn: Any, fun: Any = None) -> Any:
     info, default = fn._jit_info, cast(Any, jax.jit(id))._jit_info
     plain = info._replace(compiler_options_kvs=(), inline=default.inline)
     same = fun is None and not info.compiler_options_kvs and info.inline == plain.inline
-    return fn if same else pjit._cpp_pjit(fn._fun if fun is None else fun, plain)
+    return fn if same else _pjit._cpp_pjit(fn._fun if fun is None else fun, plain)

@@ -52,7 +52,7 @@ class Call:
         self, args: Sequence[Any], kwargs: dict[str, Any], scalars: tuple[type, ...], numbers_apart: bool
     ) -> None:
         leaves, self.tree = jax.tree_util.tree_flatten((tuple(args), kwargs))
-        plain, self.leaves, self.arrays = compat.ArrayImpl, leaves, leaves
+        plain, self.leaves, self.arrays = compat.array_type(), leaves, leaves
         self.kinds = [x.aval if type(x) is plain else _kind(x, scalars, numbers_apart) for x in leaves]
         self.places = compat.placements(leaves)
         self.numbers: tuple[str, ...] = ()  # As text, which tells 1 from 1.0 and 0.0 from -0.0.

@@ -20,7 +20,7 @@ from autofit.graph.axes._table import RULES
 _SELF_CONTAINED = frozenset(
     """get swap addupdate masked_load masked_swap run_scoped cond scan while jit closed_call custom_jvp_call
     custom_vjp_call remat2 name stop_gradient pvary optimization_barrier program_id num_programs multiple_of
-    broadcast_to reciprocal repeat roll bitcast approx_tanh debug_barrier trace_start trace_stop""".split()  # noqa: SIM905
+    broadcast_to reciprocal roll bitcast debug_barrier debug_barrier_p""".split()  # noqa: SIM905
 )
 # Enough to decide `pl.when((j == 0) & (k == 0))`.
 _FOLDS: dict[str, Callable[..., int]] = {
