@@ -220,6 +220,11 @@ class Graph:
         inside = functools.partial(Graph.expanded, expand=expand)
         return self.with_nodes(new for node in self.nodes for new in expand(node.map_bodies(inside)))
 
+    def rewired(self, names: Mapping[Var, Var]) -> Graph:
+        """This graph, reading and giving `names[v]` in place of each `v`. Its bodies stay as they are."""
+        nodes = [node.rewired(names) for node in self.nodes]
+        return Graph(self.inputs, nodes, [names.get(v, v) for v in self.outputs])
+
     def renamed(self, names: Mapping[Var, Var]) -> Graph:
         """This graph with `names[v]` in place of each `v`, in its bodies too."""
 

@@ -182,40 +182,45 @@ class ForwardPass:
                 wanted_by.update((v, min(wanted_by.get(v, count), first)) for v in node.inputs)
         return added[::-1, :count].cumsum(axis=0)[::-1].cumsum(axis=1)
 
-    @functools.cached_property
-    def chain(self) -> Chain:
-        starts, count = [block.start for block in self.blocks], len(self.blocks)
+    def _owner(self, position: int) -> int:
+        """The block of the node at `position`, or -1 before the first."""
+        return bisect.bisect_right(self.blocks, position, key=lambda block: block.start) - 1
 
-        def owner(position: int) -> int:
-            return bisect.bisect_right(starts, position) - 1
-
+    def _crossing(self) -> tuple[np.ndarray, set[Var]]:
+        """The chain's `crossing`, and the values that it counts."""
+        count, handed_on = len(self.blocks), set()
         crossing = np.zeros((count, count + 1), np.int64)
-        handed_on = set()
         for v, last in self.last_forward_use.items():
-            if 0 <= (first := owner(self.born[v])) < (end := owner(last)):
+            if 0 <= (first := self._owner(self.born[v])) < (end := self._owner(last)):
                 crossing[: first + 1, first + 1 : end + 1] += self.cost.size(v)
                 handed_on.add(v)
+        return crossing, handed_on
 
-        # What is left of the profile once each block's values are taken out for as long as they wait.
-        rest, everything = self.memory.live.copy(), crossing.diagonal(1).copy()
+    def _working(self) -> list[int]:
+        """The peak in each block's two passes, once each block's values are taken out while they wait."""
+        rest = self.memory.live.copy()
         for buffer in self.waiting:
-            if (index := owner(buffer.start)) >= 0:
+            if 0 <= (index := self._owner(buffer.start)) < len(self.blocks) - 1:
                 block = self.blocks[index]
-                until = min(block.due, buffer.end + 1) if index < count - 1 else 0
-                rest[block.stop : until] -= buffer.size
-                everything[index] += 0 if buffer.value in handed_on else buffer.size
+                rest[block.stop : min(block.due, buffer.end + 1)] -= buffer.size
+        ends = [max(b.end for b in self.waiting) + 1, *(block.due for block in self.blocks)]
+        return [
+            int(max(rest[block.start : block.stop].max(), rest[block.due : end].max(initial=0)))
+            for block, end in zip(self.blocks, ends)
+        ]
 
-        options, working = [], []
-        end = max(b.end for b in self.waiting) + 1
+    @functools.cached_property
+    def chain(self) -> Chain:
+        crossing, handed_on = self._crossing()
+        held: Counter[int] = Counter()
+        for buffer in self.waiting:
+            if buffer.value not in handed_on:
+                held[self._owner(buffer.start)] += buffer.size
+        options = []
         for index, block in enumerate(self.blocks):
             problem, passed = block.problem, int(crossing[index, index + 1])
-            choices = [Option(int(everything[index]), 0.0)]
+            options.append([Option(passed + held[index], 0.0)])
             for repeated in self.options[index][1:]:
                 size = passed + sum(problem.size[v] for v in problem.kept(repeated))
-                choices.append(Option(size, sum(problem.seconds[n] for n in repeated)))
-            options.append(choices)
-            until = self.blocks[index - 1].due if index else end
-            working.append(
-                int(max(rest[block.due : until].max(initial=0), rest[block.start : block.stop].max()))
-            )
-        return Chain(options, self._rerun_seconds(), working, crossing)
+                options[-1].append(Option(size, sum(problem.seconds[n] for n in repeated)))
+        return Chain(options, self._rerun_seconds(), self._working(), crossing)

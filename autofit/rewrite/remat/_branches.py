@@ -32,43 +32,39 @@ def move_branches(
     if not first.repeatable:
         return first, second
     stays = [v not in residuals for v in second.inputs[1:]]
-    theres, backs, given, taken = [], [], [], []
+    halves = []
     for there, back in zip(first.bodies, second.bodies):
         ends = {v: end for v, end in zip(first.outputs, there.outputs) if v in residuals}
         names = {inner: ends[v] for v, inner in zip(second.inputs[1:], back.inputs) if v in ends}
-        kept = [end for v, end in zip(first.outputs, there.outputs) if v not in ends]
-        joint = Graph(
-            [*there.inputs, *back.inputs],
-            [*there.nodes, *(node.rewired(names) for node in back.nodes)],
-            [*(names.get(v, v) for v in back.outputs), *kept],
-        )
-        joint = inside(prune(joint))
-        forward = {v for node in there.nodes for v in node.outputs}
-        turn = max(
-            (i + 1 for i, node in enumerate(joint.nodes) if forward.intersection(node.outputs)), default=0
-        )
-        early = joint.nodes[:turn]
-        own = {v for node in early for v in node.outputs}
-        joint = _with_blocks_rerun(joint, turn, cost, choose)
-        theres.append(Graph(there.inputs, early, kept))
-        late = [node for node in joint.nodes if own.isdisjoint(node.outputs)]
-        outputs = joint.outputs[: len(back.outputs)]
-        reads = dict.fromkeys((*(v for node in late for v in node.inputs), *outputs))
-        given.append([v for v in reads if v in own])
-        names = {v: v.like() for v in (*there.inputs, *given[-1])}
-        taken.append([names[v] for v in given[-1]])
-        backs.append(
-            Graph(
-                [*pick(back.inputs, stays), *(names[v] for v in there.inputs)],
-                [node.rewired(names) for node in late],
-                [names.get(v, v) for v in outputs],
-            )
-        )
-    first = first.replace(outputs=[v for v in first.outputs if v not in residuals], bodies=tuple(theres))
+        there = there.replace(outputs=[end for v, end in zip(first.outputs, there.outputs) if v not in ends])
+        back = back.replace(inputs=pick(back.inputs, stays)).rewired(names)
+        outputs = [*back.outputs, *there.outputs]
+        joint = inside(prune(Graph([*there.inputs, *back.inputs], [*there.nodes, *back.nodes], outputs)))
+        halves.append(_parted(joint, there, back, cost, choose))
+    theres, backs, given, taken = zip(*halves)
+    first = first.replace(outputs=[v for v in first.outputs if v not in residuals], bodies=theres)
     second = second.replace(
-        inputs=[second.inputs[0], *pick(second.inputs[1:], stays), *first.inputs[1:]], bodies=tuple(backs)
+        inputs=[second.inputs[0], *pick(second.inputs[1:], stays), *first.inputs[1:]], bodies=backs
     )
     return regions.handed_over(first, second, given, taken, kind=lambda v: (v.aval, v.sharding))
+
+
+def _parted(
+    joint: Graph, there: Graph, back: Graph, cost: CostModel, choose: Chooser
+) -> tuple[Graph, Graph, list[Var], list[Var]]:
+    """New branches for `there` and `back`, out of their `joint` graph, and the residuals as each has them."""
+    forward = there.producers().keys()
+    stops = (i + 1 for i, node in enumerate(joint.nodes) if not forward.isdisjoint(node.outputs))
+    turn = max(stops, default=0)
+    there = there.replace(nodes=joint.nodes[:turn])
+    joint, own = _with_blocks_rerun(joint, turn, cost, choose), there.producers().keys()
+    late = [node for node in joint.nodes if own.isdisjoint(node.outputs)]
+    outputs = joint.outputs[: len(back.outputs)]
+    reads = dict.fromkeys((*(v for node in late for v in node.inputs), *outputs))
+    given = [v for v in reads if v in own]
+    names = {v: v.like() for v in (*there.inputs, *given)}
+    back = Graph([*back.inputs, *(names[v] for v in there.inputs)], late, outputs).rewired(names)
+    return there, back, given, [names[v] for v in given]
 
 
 def _with_blocks_rerun(joint: Graph, turn: int, cost: CostModel, choose: Chooser) -> Graph:

@@ -81,8 +81,8 @@ def recompute_bodies(graph: Graph, cost: CostModel, choose: Chooser) -> Graph:
 def _joined_body(second: Node, made: dict[Var, Var], prologue: list[Node], inputs: list[Var]) -> Graph:
     """The body of `second`, reading `made[v]` where it read its operand `v`."""
     names = {inner: made[outer] for outer, inner in zip(second.inputs, second.body.inputs) if outer in made}
-    nodes = [*prologue, *(node.rewired(names) for node in second.body.nodes)]
-    return Graph(inputs, nodes, [names.get(v, v) for v in second.body.outputs])
+    body = second.body.rewired(names)
+    return Graph(inputs, [*prologue, *body.nodes], body.outputs)
 
 
 def _move_scan_body(

@@ -23,7 +23,7 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 import numpy as np
 
-from autofit.graph import Const, Graph, Node, Var, pick, prune, regions
+from autofit.graph import Const, Graph, Node, Var, prune, regions
 from autofit.rewrite.remat._loops import rewrite_pairs
 
 # Given a loop's length: the steps in a segment, and the number of segments that are run again.
@@ -70,7 +70,9 @@ def nest(graph: Graph, levels: Sequence[Segmenting], added: set[Var]) -> Graph:
         if steps < 2 or segments < 1 or not first.repeatable or second.effectful:
             return [first], [second]
         values = [v for v in values if consumers[v] == [second]]
-        return _nest_pair(first, second, values, steps, segments, levels[1:], added)
+        there, back = _IndexedLoop(first, values, False), _IndexedLoop(second, values, True)
+        added.update(back.end)
+        return _nest_pair(there, back, steps, segments, lambda body: nest(body, levels[1:], added))
 
     return rewrite_pairs(graph, rewrite)
 
@@ -146,60 +148,52 @@ def _numbers(array: np.ndarray) -> Const:
     return Const(jax.core.ShapedArray(array.shape, np.int32), array.astype(np.int32))
 
 
+def _like(values: Sequence[Var]) -> list[Var]:
+    return [v.like() for v in values]
+
+
 def _nest_pair(
-    first: Node,
-    second: Node,
-    residuals: list[Var],
-    steps: int,
-    segments: int,
-    deeper: Sequence[Segmenting],
-    added: set[Var],
+    there: _IndexedLoop, back: _IndexedLoop, steps: int, segments: int, deeper: Callable[[Graph], Graph]
 ) -> tuple[list[Node], list[Node]]:
-    there, back = _IndexedLoop(first, residuals, False), _IndexedLoop(second, residuals, True)
-    numbers, length = np.arange(first.params["length"]), steps * segments
-    segmented, rest = (
-        (numbers[-length:], numbers[:-length]) if first.params["reverse"] else np.split(numbers, [length])
-    )
-    early, late = _numbers(segmented.reshape(segments, steps)), _numbers(rest)
-    carried, returned = len(there.start), len(back.start)
-    is_state = [i < first.params["num_carry"] for i in range(carried)]
+    """The four loops of the example above: two in place of each scan."""
+    numbers, length = np.arange(there.scan.params["length"]), steps * segments
+    if there.scan.params["reverse"]:
+        rest, segmented = np.split(numbers, [-length])
+    else:
+        segmented, rest = np.split(numbers, [length])
+    early, late, carried = _numbers(segmented.reshape(segments, steps)), _numbers(rest), len(there.start)
 
-    def like(values: Sequence[Var]) -> list[Var]:
-        return [v.like() for v in values]
-
-    consts, carry, segment = (
-        like(there.consts),
-        like(there.end),
-        Var(jax.core.ShapedArray((steps,), np.int32)),
-    )
-    inner = there.run(consts, carry, segment, {})
-    saved = [v.stacked(segments) for v in pick(there.end, is_state)]
-    body = Graph([*consts, *carry, segment], [inner], [*inner.outputs[:carried], *pick(carry, is_state)])
-    inputs, middle = [*there.consts, *there.start, early], like(there.end)
-    head = _scan(_rolled(first), body, inputs, [*middle, *saved], len(consts), carried, segments)
-    stacks: dict[Var, Var] = {}
-    tail = there.run(there.consts, middle, late, stacks)
+    head, stacks = _head(there, early), dict[Var, Var]()
+    tail = there.run(there.consts, head.outputs[:carried], late, stacks)
     tail = tail.replace(outputs=[*there.end, *tail.outputs[carried:]])
-
     tail_back = back.run(back.consts, back.start, late, stacks)
-    consts, back_consts, carry, back_carry = map(like, (there.consts, back.consts, there.end, back.end))
-    blanks = [node.replace(outputs=[v]) for node, v in zip(there.blanks, carry[first.params["num_carry"] :])]
-    segment, stacks = segment.like(), {}
-    # A segment's steps are overwritten only after it has run again, so it reads them from the carry.
-    stepped = enumerate(there.consts[first.params["num_consts"] :], first.params["num_consts"])
-    current = {consts[i]: back_carry[back.updated[v]] for i, v in stepped if v in back.updated}
-    nodes = [
-        *blanks,
-        there.run(consts, carry, segment, stacks).rewired(current),
-        back.run(back_consts, back_carry, segment, stacks),
-    ]
-    body = Graph(
-        [*consts, *back_consts, *back_carry, segment, *pick(carry, is_state)], nodes, nodes[-1].outputs
-    )
-    inputs = [*there.consts, *back.consts, *tail_back.outputs, early, *saved]
-    body = nest(prune(body), deeper, added)
-    head_back = _scan(
-        _rolled(second), body, inputs, back.end, len(consts) + len(back_consts), returned, segments
-    )
-    added.update(head_back.outputs)
+    consts, body = [*there.consts, *back.consts], deeper(_segment_again(there, back, steps))
+    inputs = [*consts, *tail_back.outputs, early, *head.outputs[carried:]]
+    head_back = _scan(_rolled(back.scan), body, inputs, back.end, len(consts), len(back.start), segments)
     return [*there.blanks, head, tail], [*back.blanks, tail_back, head_back]
+
+
+def _head(there: _IndexedLoop, early: Var) -> Node:
+    """The loop over the rows of `early`, a segment each. It stacks only the state that each starts from."""
+    consts, carry, segment = _like(there.consts), _like(there.end), early.unstacked()
+    state, segments = carry[: there.scan.params["num_carry"]], early.shape[0]
+    inner = there.run(consts, carry, segment, {})
+    body = Graph([*consts, *carry, segment], [inner], [*inner.outputs[: len(carry)], *state])
+    inputs = [*there.consts, *there.start, early]
+    outputs = [*_like(carry), *(v.stacked(segments) for v in state)]
+    return _scan(_rolled(there.scan), body, inputs, outputs, len(consts), len(carry), segments)
+
+
+def _segment_again(there: _IndexedLoop, back: _IndexedLoop, steps: int) -> Graph:
+    """The body that runs one segment forward from its saved state, and then backward."""
+    consts, back_consts, carry, back_carry = map(_like, (there.consts, back.consts, there.end, back.end))
+    fixed, saved = there.scan.params["num_consts"], there.scan.params["num_carry"]
+    segment, stacks = Var(jax.core.ShapedArray((steps,), np.int32)), dict[Var, Var]()
+    blanks = [node.replace(outputs=[v]) for node, v in zip(there.blanks, carry[saved:])]
+    # A segment's steps are overwritten only after it has run again, so it reads them from the carry.
+    stepped = zip(there.consts[fixed:], consts[fixed:])
+    current = {inner: back_carry[back.updated[v]] for v, inner in stepped if v in back.updated}
+    forward = there.run(consts, carry, segment, stacks).rewired(current)
+    backward = back.run(back_consts, back_carry, segment, stacks)
+    inputs = [*consts, *back_consts, *back_carry, segment, *carry[:saved]]
+    return prune(Graph(inputs, [*blanks, forward, backward], backward.outputs))

@@ -63,9 +63,7 @@ class PassPlanner:
         self.maker = {v: node for node in sliced.nodes if node in self.slicings for v in node.outputs}
         self.order = {node: i for i, node in enumerate(sliced.nodes)}
         self.largest = max((v.bytes for v in self.maker if v not in sliced.partial), default=0)
-        self.on_rows = {
-            node for node, slicing in self.slicings.items() if any((*slicing.inputs, *slicing.outputs))
-        }
+        self.on_rows = {node for node, at in self.slicings.items() if any((*at.inputs, *at.outputs))}
         left_whole = self.small_tails()
         self.slicings = {node: slicing for node, slicing in self.slicings.items() if node not in left_whole}
         self.maker = {v: node for v, node in self.maker.items() if node not in left_whole}
@@ -261,20 +259,24 @@ class PassPlanner:
         for node, level in self.earliest(choose).items():
             if node not in self.slicings:
                 passes[level].before.append(node)
+        self.fill_all(passes[:count])
+        return passes
+
+    def fill_all(self, passes: list[Pass]) -> None:
+        """Finds each pass's nodes from its results, and adds the results that later passes read."""
         stacked: set[Var] = set()
         small: dict[Var, Pass] = {}
-        for this in passes[:count]:
+        for this in passes:
             this.results = [v for v in this.results if v not in stacked]
             self.fill(this, stacked, small)
             made = [v for node in this.nodes for v in node.outputs]
-            if this is not passes[count - 1]:
+            if this is not passes[-1]:
                 given = stacked.union(this.results)
                 this.results += [v for v in made if v in self.once and v not in given]
             stacked.update(this.results)
             for v in made:
                 if this.in_slices and self.is_small(v) and v not in self.inside_ties:
                     small.setdefault(v, this)
-        return passes
 
     def is_small(self, v: Var) -> bool:
         labels = self.sliced.labels

@@ -7,6 +7,7 @@ A `shard_map` can do the same, with each device's sums in place of each step's, 
 
 import math
 from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
@@ -14,10 +15,25 @@ from jax.sharding import NamedSharding, PartitionSpec
 from autofit.graph import Const, Graph, Node, Var, pick, regions, restrict
 
 
+class _Halves(NamedTuple):
+    """A body's `early` nodes, its `late` ones, and what those `read` from outside themselves."""
+
+    early: list[Node]
+    late: list[Node]
+    read: dict[Var, None]
+
+
 def _mark_late(nodes: Sequence[Node], waiting: Collection[Node], late: set[Var]) -> None:
     for node in nodes:
         if node in waiting or not late.isdisjoint(node.inputs):
             late.update(node.outputs)
+
+
+def _halves(body: Graph, late: set[Var]) -> _Halves:
+    early = [node for node in body.nodes if late.isdisjoint(node.outputs)]
+    second = [node for node in body.nodes if not late.isdisjoint(node.outputs)]
+    read = (v for node in second for v in node.inputs if v not in late and not isinstance(v, Const))
+    return _Halves(early, second, dict.fromkeys(read))
 
 
 def _sink_cond(call: Node, waiting: Collection[Node]) -> tuple[Node, Node]:
@@ -28,13 +44,11 @@ def _sink_cond(call: Node, waiting: Collection[Node]) -> tuple[Node, Node]:
     stays = [not mark for mark in moved]
     firsts, seconds, crossing = [], [], []
     for branch in call.bodies:
-        nodes = [node for node in branch.nodes if not late.isdisjoint(node.outputs)]
-        early = [node for node in branch.nodes if late.isdisjoint(node.outputs)]
-        reads = [*(v for node in nodes for v in node.inputs), *pick(branch.outputs, moved)]
-        made = {v for node in early for v in node.outputs}
-        crossing.append([v for v in dict.fromkeys(reads) if v in made])
-        firsts.append(Graph(branch.inputs, early, pick(branch.outputs, stays)))
-        seconds.append(Graph(branch.inputs, nodes, pick(branch.outputs, moved)))
+        halves, ends = _halves(branch, late), pick(branch.outputs, moved)
+        made = {v for node in halves.early for v in node.outputs}
+        crossing.append([v for v in halves.read | dict.fromkeys(ends) if v in made])
+        firsts.append(Graph(branch.inputs, halves.early, pick(branch.outputs, stays)))
+        seconds.append(Graph(branch.inputs, halves.late, ends))
     first, second = regions.handed_over(
         call.replace(outputs=pick(call.outputs, stays), bodies=tuple(firsts)),
         call.replace(outputs=pick(call.outputs, moved), bodies=tuple(seconds)),
@@ -45,105 +59,69 @@ def _sink_cond(call: Node, waiting: Collection[Node]) -> tuple[Node, Node]:
 
 
 def _sink_shard_map(call: Node, waiting: Collection[Node]) -> tuple[Node, Node]:
-    nodes = call.body.nodes
-    late: set[Var] = set()
-    _mark_late(nodes, waiting, late)
-    moved = [v in late for v in call.body.outputs]
-    stays = [not mark for mark in moved]
-    second = [node for node in nodes if not late.isdisjoint(node.outputs)]
-    reads = dict.fromkeys(v for node in second for v in node.inputs)
-    at_hand = late.union(call.body.inputs)
-    crossing = [v for v in reads if v not in at_hand and not isinstance(v, Const)]
+    body, params, late = call.body, call.params, set[Var]()
+    _mark_late(body.nodes, waiting, late)
+    halves, moved = _halves(body, late), [v in late for v in body.outputs]
+    stays, read = [not mark for mark in moved], [v in halves.read for v in body.inputs]
+    crossing = [v for v in halves.read if v not in body.inputs]
+    stacked, specs = _stacked_by_device(call, crossing)
+    leaving, arriving = [v.stacked(1) for v in crossing], [v.stacked(1) for v in crossing]
 
-    # What crosses may differ from device to device, so it gains a leading axis that they divide.
-    mesh = call.params["mesh"].abstract_mesh
-    axes = tuple(name for name in mesh.axis_names if name in call.params["newly_manual_axes"])
-    explicit = tuple(name for name in axes if name in mesh.explicit_axes) or None
-    outside = call.outputs[0].aval.sharding.mesh
-    leaving, arriving = ([v.stacked(1) for v in crossing] for _ in range(2))
-    stacked = [
-        v.like(
-            shape=(math.prod(mesh.shape[name] for name in axes), *v.shape),
-            sharding=NamedSharding(outside, PartitionSpec(explicit, *v.aval.sharding.spec)),
-        )
-        for v in crossing
-    ]
-    specs = [PartitionSpec(axes)] * len(crossing)
-    read = [v in reads for v in call.body.inputs]
+    def reshaped(v: Var, result: Var) -> Node:
+        how = {"new_sizes": result.shape, "dimensions": None, "sharding": None}
+        return halves.late[0].helper("reshape", [v], [result], **how).replace(primitive=lax.reshape_p)
 
-    def reshaped(sources: list[Var], results: list[Var]) -> list[Node]:
-        return [
-            second[0]
-            .helper("reshape", [v], [u], new_sizes=u.shape, dimensions=None, sharding=None)
-            .replace(primitive=lax.reshape_p)
-            for v, u in zip(sources, results)
-        ]
-
+    early = [*halves.early, *map(reshaped, crossing, leaving)]
     first = call.replace(
         outputs=pick(call.outputs, stays) + stacked,
-        params={**call.params, "out_specs": (*pick(call.params["out_specs"], stays), *specs)},
-        body=Graph(
-            call.body.inputs,
-            [node for node in nodes if late.isdisjoint(node.outputs)] + reshaped(crossing, leaving),
-            pick(call.body.outputs, stays) + leaving,
-        ),
+        params={**params, "out_specs": (*pick(params["out_specs"], stays), *specs)},
+        body=Graph(body.inputs, early, pick(body.outputs, stays) + leaving),
     )
+    nodes = [*map(reshaped, arriving, crossing), *halves.late]
+    in_specs, out_specs = (*pick(params["in_specs"], read), *specs), tuple(pick(params["out_specs"], moved))
     return first, call.replace(
         inputs=pick(call.inputs, read) + stacked,
         outputs=pick(call.outputs, moved),
-        params={
-            **call.params,
-            "in_specs": (*pick(call.params["in_specs"], read), *specs),
-            "out_specs": tuple(pick(call.params["out_specs"], moved)),
-        },
-        body=Graph(
-            pick(call.body.inputs, read) + arriving,
-            reshaped(arriving, crossing) + second,
-            pick(call.body.outputs, moved),
-        ),
+        params={**params, "in_specs": in_specs, "out_specs": out_specs},
+        body=Graph(pick(body.inputs, read) + arriving, nodes, pick(body.outputs, moved)),
     )
+
+
+def _stacked_by_device(call: Node, values: Sequence[Var]) -> tuple[list[Var], list[PartitionSpec]]:
+    """Values of a `shard_map` may differ from device to device, so outside it they gain an axis of those."""
+    mesh, outside = call.params["mesh"].abstract_mesh, call.outputs[0].aval.sharding.mesh
+    axes = tuple(name for name in mesh.axis_names if name in call.params["newly_manual_axes"])
+    explicit = tuple(name for name in axes if name in mesh.explicit_axes) or None
+    devices = math.prod(mesh.shape[name] for name in axes)
+    shardings = [NamedSharding(outside, PartitionSpec(explicit, *v.aval.sharding.spec)) for v in values]
+    stacked = [v.like(shape=(devices, *v.shape), sharding=s) for v, s in zip(values, shardings)]
+    return stacked, [PartitionSpec(axes)] * len(values)
 
 
 def _sink_scan(scan: Node, waiting: Collection[Node]) -> tuple[Node, Node]:
-    nodes = scan.body.nodes
-    consts, carry, xs = scan.scan_inputs(scan.body.inputs)
-    late: set[Var] = set()
-    while True:
-        _mark_late(nodes, waiting, late)
-        carried = {v for v, end in zip(carry, scan.body.outputs) if end in late}
-        if carried <= late:
-            break
+    body, late = scan.body, set[Var]()
+    consts, carry, xs = scan.scan_inputs(body.inputs)
+    _mark_late(body.nodes, waiting, late)
+    while carried := {v for v, end in zip(carry, body.outputs) if end in late} - late:
         late |= carried
+        _mark_late(body.nodes, waiting, late)
 
-    moved = [v in late for v in scan.body.outputs]
-    stays = [not mark for mark in moved]
-    second = [node for node in nodes if not late.isdisjoint(node.outputs)]
-    reads = dict.fromkeys(v for node in second for v in node.inputs)
-    at_hand = late.union(consts)
-    crossing = [v for v in reads if v not in at_hand and not isinstance(v, Const)]
-    outer = dict(zip(scan.body.inputs, scan.inputs))
-    already_stacked = set(xs)
-    made = [v for v in crossing if v not in already_stacked]
-    stacked = [v.stacked(scan.params["length"]) for v in made]
+    halves, moved = _halves(body, late), [v in late for v in body.outputs]
+    stays, outer = [not mark for mark in moved], dict(zip(body.inputs, scan.inputs))
+    crossing = [v for v in halves.read if v not in consts]
+    stacks = {v: v.stacked(scan.params["length"]) for v in crossing if v not in xs}
 
-    def part(inputs: Sequence[list[Var]], body: list[Node], ends: list[Var], outputs: list[Var]) -> Node:
+    def part(inputs: Sequence[list[Var]], nodes: list[Node], ends: list[Var], outputs: list[Var]) -> Node:
         flat = [v for group in inputs for v in group]
-        return scan.replace(
-            inputs=[outer[v] for v in flat],
-            outputs=outputs,
-            params={**scan.params, "num_consts": len(inputs[0]), "num_carry": len(inputs[1])},
-            body=Graph(flat, body, ends),
-        )
+        params = {**scan.params, "num_consts": len(inputs[0]), "num_carry": len(inputs[1])}
+        operands = [outer[v] for v in flat]
+        return scan.replace(Graph(flat, nodes, ends), inputs=operands, outputs=outputs, params=params)
 
-    first = part(
-        (consts, pick(carry, stays), xs),
-        [node for node in nodes if late.isdisjoint(node.outputs)],
-        pick(scan.body.outputs, stays) + made,
-        pick(scan.outputs, stays) + stacked,
-    )
-    outer.update(zip(made, stacked))
-    inputs = ([v for v in consts if v in reads], pick(carry, moved), crossing)
-    return first, part(inputs, second, pick(scan.body.outputs, moved), pick(scan.outputs, moved))
+    ends, outputs = [*pick(body.outputs, stays), *stacks], [*pick(scan.outputs, stays), *stacks.values()]
+    first = part((consts, pick(carry, stays), xs), halves.early, ends, outputs)
+    outer.update(stacks)
+    inputs = ([v for v in consts if v in halves.read], pick(carry, moved), crossing)
+    return first, part(inputs, halves.late, pick(body.outputs, moved), pick(scan.outputs, moved))
 
 
 # Each gives two calls that equal one. The second has the `waiting` nodes, and all that follows from them.

@@ -217,37 +217,24 @@ def _stages(sliced: SlicedGraph) -> dict[Var, int]:
 
 def _slice_call(sliced: SlicedGraph, node: Node, in_body: bool) -> Node | None:
     """A call is sliced if all of its bodies are. Returns the culprit if it is not."""
-    rule, devices = regions.rule(node), _devices(sliced, node)
-    if devices is None:
+    if (devices := _devices(sliced, node)) is None:
         return node
-    results, decider = rule.results(node), rule.decider(node)
-    carry = dict(zip(rule.carry(node), results[0]))
     # Sums may build up in a carry. Within a body they may also arrive unfinished.
     arriving = {i for i, v in enumerate(node.inputs) if in_body and v in sliced.partial}
-    summed, local = set(arriving), [sliced.origins([v]) for v in node.inputs]
-    while True:
-        body = _slice_bodies(sliced, node, devices, summed, local)
-        if body.blockers:
-            culprit = next(iter(body.blockers.values()))
-            can_sink = node.op in SINKS and (not in_body or sliced.varies(node.inputs))
-            return None if can_sink and _slice_without_blockers(sliced, node, body, in_body) else culprit
-        ends = {i: body.partial[end] for i, end in carry.items() if end in body.partial}
-        wider = [found | body.origins([carry[i]]) if i in carry else found for i, found in enumerate(local)]
-        if ends.keys() <= summed and wider == local:
-            break
-        summed, local = summed | ends.keys(), wider
-    if ends != dict.fromkeys(summed.intersection(carry), "sum"):
+    body, summed, local = _settled_bodies(sliced, node, devices, arriving)
+    if body.blockers:
+        can_sink = node.op in SINKS and (not in_body or sliced.varies(node.inputs))
+        is_sunk = can_sink and _slice_without_blockers(sliced, node, body, in_body)
+        return None if is_sunk else next(iter(body.blockers.values()))
+    carry, decider = _carry_ends(node), regions.rule(node).decider(node)
+    if any(body.partial.get(end) != ("sum" if i in summed else None) for i, end in carry.items()):
         return node
     if decider in body.partial or (in_body and decider in sliced.partial):
         return node
-    partial = _partial_results(node, body)
-    if partial is None:
+    if (partial := _partial_results(node, body)) is None:
         return node
 
-    steering = Origins() if decider is None else sliced.origins([decider]) | body.origins([decider])
-    origins = [steering | body.origins(given) for given in zip(*results)]
-    for position, i in enumerate(carry):
-        origins[position] |= local[i]
+    origins = _result_origins(sliced, node, body, local)
     varies = [v in partial or v in sliced.labels.axes or bool(o) for v, o in zip(node.outputs, origins)]
     if not in_body and not all(varies):
         # What does not depend on the batch, such as a key, is made once by a call of its own.
@@ -263,6 +250,41 @@ def _slice_call(sliced: SlicedGraph, node: Node, in_body: bool) -> Node | None:
     body.summed = [i for i, v in enumerate(node.outputs) if partial.get(v) == "sum"]
     sliced.bodies[node], sliced.addends[node], sliced.devices[node] = body, sorted(summed - arriving), devices
     return None
+
+
+def _carry_ends(call: Node) -> dict[int, Var]:
+    """For the position of each operand that starts a carry, what the body gives for it."""
+    rule = regions.rule(call)
+    return dict(zip(rule.carry(call), rule.results(call)[0]))
+
+
+def _settled_bodies(
+    sliced: SlicedGraph, call: Node, devices: int, summed: set[int]
+) -> tuple[SlicedGraph, set[int], list[Origins]]:
+    """The bodies on slices, which operands are partial sums, and the origins of each.
+
+    A carry starts as it ends, so this repeats until the ends add nothing, or something blocks.
+    """
+    carry, local = _carry_ends(call), [sliced.origins([v]) for v in call.inputs]
+    while True:
+        body = _slice_bodies(sliced, call, devices, summed, local)
+        ends = {i for i, end in carry.items() if end in body.partial}
+        wider = [found | body.origins([carry[i]]) if i in carry else found for i, found in enumerate(local)]
+        if body.blockers or (ends <= summed and wider == local):
+            return body, summed, local
+        summed, local = summed | ends, wider
+
+
+def _result_origins(
+    sliced: SlicedGraph, call: Node, body: SlicedGraph, local: list[Origins]
+) -> list[Origins]:
+    """Each result has those of the bodies' ends, of what steers the call, and of its carry's start."""
+    rule = regions.rule(call)
+    steering = sliced.origins([v]) | body.origins([v]) if (v := rule.decider(call)) else Origins()
+    origins = [steering | body.origins(ends) for ends in zip(*rule.results(call))]
+    for position, i in enumerate(rule.carry(call)):
+        origins[position] |= local[i]
+    return origins
 
 
 def _partial_results(node: Node, body: SlicedGraph) -> dict[Var, str] | None:
