@@ -61,7 +61,7 @@ def main() -> None:
     shapes, example = jax.eval_shape(example_args)
     print(f"Batch size {tuned['batch_size']}, {example.shape[1]} tokens a row, plan: {tuned['plan']}")
 
-    # The state is made or restored where the plan wants it, so no device ever holds all of a sharded one.
+    # The state is made or restored where the plan wants it, so no device ever holds all of it.
     shardings = state_shardings(train_step, shapes, example)
     checkpoints = ocp.CheckpointManager(flags.checkpoints.resolve()) if flags.checkpoints else None
     done = (checkpoints.latest_step() if checkpoints is not None else None) or 0
@@ -70,7 +70,7 @@ def main() -> None:
         state = checkpoints.restore(done, args=ocp.args.StandardRestore(wanted))
         print(f"Resumed after step {done}")
     else:
-        state = jax.jit(lambda: example_args()[0], out_shardings=shardings)()
+        state = autofit.init(lambda: example_args()[0], out_shardings=shardings)
 
     start = time.monotonic()
     for step in range(done + 1, flags.steps + 1):

@@ -31,7 +31,7 @@ class Report(Findings):
     def in_shardings(self) -> tuple[Any, ...]:
         """Where the plan wants each argument, as a tuple of pytrees like the positional arguments.
 
-        Give it to `jax.jit(init, out_shardings=...)` or to a checkpoint's restore, and the state is made in
+        Give it to `autofit.init` as `out_shardings`, or to a checkpoint's restore, and the state is made in
         place. For a target that is not attached, these are the shardings of the dry run.
         """
         return self._in_shardings()
