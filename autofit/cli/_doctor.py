@@ -21,10 +21,8 @@ Level = Literal["ok", "note", "problem"]
 _WIDTH = 100
 _GPU_TENSORFLOWS = ("tensorflow", "tensorflow-gpu", "tf-nightly")
 _CUDA_PLUGINS = ("jax-cuda12-plugin", "jax-cuda13-plugin")
-_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_PREALLOCATE = targets.PREALLOCATE_VARIABLE
 _ALLOCATOR = "XLA_PYTHON_CLIENT_ALLOCATOR"
-# The only spellings that JAX reads as "off".
-_PREALLOCATE_OFF = ("false", "False", "0")
 # A desktop or an idle notebook holds this share of a card without getting in the pool's way.
 _HARMLESS_SHARE = 0.05
 # JAX's default pool and a CUDA context, as a share of the slightly larger total that nvidia-smi gives.
@@ -218,7 +216,7 @@ def _card_users(cards: Sequence[targets.Card], users: Sequence[targets.CardUser]
 
 
 def _reservation(cards: Sequence[targets.Card]) -> Iterator[Finding]:
-    if not cards or os.environ.get(_PREALLOCATE) in _PREALLOCATE_OFF or targets.allocator() == "platform":
+    if not cards or not targets.preallocates() or targets.allocator() == "platform":
         return
     yield Finding(
         "note",
@@ -233,12 +231,12 @@ def _pinned_memory(cards: Sequence[targets.Card]) -> Iterator[Finding]:
     name, limit, machine = targets.HOST_LIMIT_VARIABLE, targets.pinned_limit(), targets.host_memory_bytes()
     if (value := os.environ.get(name, "").strip()) and not value.isdecimal():
         yield _setting("problem", f"{name}={value!r} is ignored.", "Set a whole number of GiB, such as 512.")
-    if cards and machine > 2 * limit:
+    if cards and machine > 2 * limit * len(cards):
         yield Finding(
             "note",
             "host memory",
-            f"JAX pins at most {format_bytes(limit)} of this machine's {format_bytes(machine)}, and that is "
-            "all that a step can offload.",
+            f"JAX pins at most {format_bytes(limit)} of this machine's {format_bytes(machine)} for each GPU. "
+            "Unless that is preallocated, a step can count on offloading half as much.",
             f"For more, set {name} to a number of GiB before JAX starts.",
         )
 
@@ -292,10 +290,10 @@ def _pool_settings() -> Iterator[Finding]:
         ignored = f" It has no pool, so {fractions[0]} does not limit it." if fractions else ""
         message = f"{_ALLOCATOR}=platform asks the driver for every buffer, which is slow.{ignored}"
         yield _setting("note", message, f"Unset {_ALLOCATOR} unless you are debugging memory.")
-    elif preallocate in _PREALLOCATE_OFF:
+    elif not targets.preallocates():
         message = (
             f"{_PREALLOCATE}={preallocate} grows the pool in pieces, so a step's one large block of "
-            "temporaries can fail although enough memory is free."
+            "temporaries can fail although enough memory is free. autofit counts on half of the pool."
         )
         yield _setting("note", message, f"Unset {_PREALLOCATE} if the card is not shared.")
     elif preallocate.lower() not in ("", "true", "1"):

@@ -59,8 +59,16 @@ class Costing:
 
     @functools.cached_property
     def host_limit(self) -> int:
-        """The host memory that each process may pin."""
-        return targets.host_allowance(self.target, self.host_budget) if self.target else 0
+        """The host memory that each process may pin, for the step on its own devices."""
+        return self._host_allowance(Plan())
+
+    def host_limit_for(self, plan: Plan) -> int:
+        """Each further GPU that `plan` uses brings a pinned pool of its own."""
+        return max(self.host_limit, self._host_allowance(placement_part(plan)))
+
+    def _host_allowance(self, plan: Plan) -> int:
+        devices = self.program(plan).device_count
+        return targets.host_allowance(self.target, self.host_budget, devices) if self.target else 0
 
     def per_process(self, plan: Plan, host_bytes: int) -> int:
         """From what each device pins under `plan`."""
@@ -72,7 +80,7 @@ class Costing:
         return self.per_process(plan, pinned_bytes(self.program(plan)))
 
     def suits_host(self, plan: Plan) -> bool:
-        return self.host_bytes(plan) <= self.host_limit
+        return self.host_bytes(plan) <= self.host_limit_for(plan)
 
     def reference_seconds(self, plan: Plan) -> float:
         """What a limit on the slowdown counts from: the untouched step, on as many devices as `plan` uses."""

@@ -16,7 +16,7 @@ from autofit.planner._peers import Peers
 from autofit.planner._results import Probe
 from autofit.planner._step import TargetedStep
 from autofit.rewrite import Plan, Room, in_use, offloads, visible_part
-from autofit.targets import BACKENDS, Kernels, Memory, measure, measure_apart, probing_options, read_kernels
+from autofit.targets import BACKENDS, Kernels, Memory, compile_rounds, measure, measure_apart, read_kernels
 
 # Told of each probe twice: what is about to be compiled, with None, and then its result.
 Progress = Callable[[Plan, TargetedStep, Probe | None], None]
@@ -112,7 +112,7 @@ class Prober:
         fixed, working, seconds = step.costing.estimate(plan)
         host_bytes = step.costing.per_process(plan, memory.host)
         # What the user's own step keeps on the host is no reason to refuse it.
-        host_is_short = offloads(plan) and host_bytes > step.costing.host_limit
+        host_is_short = offloads(plan) and host_bytes > step.costing.host_limit_for(plan)
         probe = Probe(
             plan=plan,
             batch_size=step.batch_size,
@@ -122,7 +122,7 @@ class Prober:
             working_bytes=working,
             predicted_bytes=predicted,
             compile_seconds=self.compile_seconds - spent,
-            options=step.lowering.options(plan, step.target.platform) | self._more_options(step),
+            options=step.lowering.options(plan, step.target.platform) | self.extra_options,
             maximized=step.maximized,
             host_bytes=host_bytes,
             model_seconds=seconds,
@@ -138,9 +138,6 @@ class Prober:
     def built(self, step: TargetedStep, plan: Plan) -> Built | None:
         """The executable behind a probe that fitted, unless its figure came from the cache."""
         return self._built.get((step, plan))
-
-    def _more_options(self, step: TargetedStep) -> dict[str, Any]:
-        return probing_options(step.target.platform, self.peers.processes) | self.extra_options
 
     def _compiled(self, step: TargetedStep, plan: Plan, fresh: bool) -> tuple[Memory, Kernels | None]:
         try:
@@ -167,8 +164,7 @@ class Prober:
         )
         entry = None if fresh else self.peers.common(self._measured.get(key) or _cache.load(key))
         if entry is None:
-            entries = self.peers.together(lambda: self._measure(step, plan, lowered[0]))
-            entry = self._measured[key] = max(entries, key=lambda found: _severity(Memory(**found["memory"])))
+            entry = self._measured[key] = self._agreed(step, plan, lowered[0])
             if entry["memory"]["sized"]:  # Other users of the card may be why it ran out.
                 _cache.store(key, entry)
             self.compiles += 1
@@ -176,9 +172,22 @@ class Prober:
         memory = step.costing.boundary(plan).with_unread(Memory(**entry["memory"]), lowered[0])
         return entry | {"memory": dataclasses.asdict(memory)}
 
-    def _lower(self, step: TargetedStep, plan: Plan) -> jax.stages.Lowered:
+    def _agreed(self, step: TargetedStep, plan: Plan, lowered: jax.stages.Lowered) -> dict[str, Any]:
+        """The worst of the processes' figures, in the last round or the first that is over the budget."""
+
+        def measured(options: dict[str, Any]) -> dict[str, Any]:
+            return self._measure(step, plan, self._lower(step, plan, **options) if options else lowered)
+
+        for options in compile_rounds(step.target.platform, self.peers.processes):
+            entries = self.peers.together(functools.partial(measured, options))
+            entry = max(entries, key=lambda found: _severity(Memory(**found["memory"])))
+            if (memory := Memory(**entry["memory"])).rejected or memory.total > self.budget:
+                break
+        return entry
+
+    def _lower(self, step: TargetedStep, plan: Plan, **options: Any) -> jax.stages.Lowered:
         try:
-            return step.lower(plan, self._more_options(step))
+            return step.lower(plan, self.extra_options | options)
         except AutofitError:
             raise
         except _COMPILER_ERRORS as error:

@@ -12,7 +12,9 @@ from autofit.rewrite import Plan, offloads
 
 def least_probe(step: TargetedStep, prober: Prober) -> Probe | None:
     probes = [p for p in probes_of(step, prober) if p.memory.sized]
-    probes = [p for p in probes if not offloads(p.plan) or p.host_bytes <= step.costing.host_limit]
+    probes = [
+        p for p in probes if not offloads(p.plan) or p.host_bytes <= step.costing.host_limit_for(p.plan)
+    ]
     return min(probes, key=lambda probe: probe.peak_bytes, default=None)
 
 

@@ -35,7 +35,7 @@ def summarise(
             f"With no card, the compiler needed {', '.join(extra)}. That can change memory a little."
         )
     host_bytes = probe.host_bytes if probe else 0
-    notes.append(targets.pinning_advice(target, host_bytes))
+    notes.append(targets.pinning_advice(target, host_bytes, step.device_count(plan)))
     notes += [f"{p.memory.failure} That plan was passed over." for p in prober.probes if p.memory.failure]
     placing = settings.goal.placing_techniques()
     notes += [f"{why}." for technique in placing if (why := technique.obstacle(step.costing))]
@@ -54,7 +54,7 @@ def summarise(
         peak_bytes=probe.peak_bytes if probe else prober.predict(step, plan),
         budget_bytes=prober.budget,
         host_bytes=host_bytes,
-        host_budget_bytes=step.costing.host_limit,
+        host_budget_bytes=step.costing.host_limit_for(plan),
         compiles=prober.compiles,
         batch_size=step.batch_size,
         maximized=step.maximized,

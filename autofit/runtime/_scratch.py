@@ -70,7 +70,7 @@ class Scratch:
                 f"a run on scratch copies needs {format_bytes(needed)} more on the device, and "
                 f"{format_bytes(max(free - reserve, 0))} is free"
             )
-        if 2 * probe.host_bytes > step.costing.host_limit:
+        if 2 * probe.host_bytes > step.costing.host_limit_for(probe.plan):
             return f"the host budget has no room for a second {format_bytes(probe.host_bytes)}"
         return ""
 

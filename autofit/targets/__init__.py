@@ -6,9 +6,9 @@ from autofit.targets._backends import BACKENDS, Backend
 from autofit.targets._catalog import CatalogRow, catalog
 from autofit.targets._compilers import Compiler, cuda_compiler, tpu_compiler
 from autofit.targets._flags import (
+    compile_rounds,
     flag_value,
     merged_options,
-    probing_options,
     relies_on_xla_remat,
     unless_flagged,
 )
@@ -31,6 +31,7 @@ from autofit.targets._link import (
     host_link,
     pinned_limit,
     pinning_advice,
+    pinning_environment,
     why_not_offload,
 )
 from autofit.targets._memory import Memory, measure
@@ -39,10 +40,12 @@ from autofit.targets._pool import (
     DEFAULT_FRACTION,
     FRACTION_VARIABLES,
     LARGEST_ADVISED_FRACTION,
+    PREALLOCATE_VARIABLE,
     allocator,
     fraction_setting,
     has_unified_memory,
     pool_fraction,
+    preallocates,
 )
 from autofit.targets._process import prepare_process
 from autofit.targets._target import Target, resolve

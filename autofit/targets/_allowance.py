@@ -4,7 +4,15 @@ from dataclasses import dataclass
 
 from autofit._base.errors import InputError
 from autofit._base.units import Budget, format_bytes
-from autofit.targets._pool import LARGEST_ADVISED_FRACTION, fraction_setting, pool_fraction
+from autofit.targets._pool import (
+    GROWING_SHARE,
+    LARGEST_ADVISED_FRACTION,
+    PREALLOCATE_VARIABLE,
+    allocator,
+    fraction_setting,
+    pool_fraction,
+    preallocates,
+)
 from autofit.targets._target import Target
 
 # Held back from an "auto" budget on a GPU, for what the compiler's figure misses: the allocator's rounding,
@@ -22,6 +30,7 @@ class Allowance:
       bytes: What the step must fit in, after the reserve and any margin.
       last_resort_bytes: What it may take rather than be refused. For an "auto" budget on a GPU, that is
         all that plain `jax.jit` could have had: the margin too, and what an attached card's pool can grow to.
+        Under any budget, it includes the part of a growing pool that cannot be counted on.
       pool_bytes: The most that the device gives JAX. On the CPU, an explicit budget may exceed it.
       notes: Lines for the user, such as that the budget was lowered.
       explanation: One line on how the pool follows from the device.
@@ -42,7 +51,7 @@ def usable(
     Args:
       target: The device.
       budget: What the user asked for. A size above an accelerator's pool is lowered to the pool.
-        "auto" is the pool, less a margin on a GPU.
+        "auto" is the pool, less a margin on a GPU. Of a pool that grows, only a share is counted on.
       reserve: Bytes to leave free, taken from the budget.
       mem_fraction: The share of a GPU that JAX's pool will have, in place of JAX's own setting.
 
@@ -60,6 +69,14 @@ def usable(
     if allowed > pool and target.platform != "cpu":
         notes = (f"Budget lowered from {budget} to {format_bytes(pool)}, {remedy}",)
         allowed = pool
+    grows = target.platform == "gpu" and allocator() == "bfc" and not preallocates()
+    if grows and allowed > (certain := int(GROWING_SHARE * pool)):
+        why = (
+            f"With {PREALLOCATE_VARIABLE} off, the pool grows in regions, and a step's temporaries must lie "
+            f"in one. So the budget is lowered to {format_bytes(certain)}. Unset it to use the whole pool."
+        )
+        notes, explanation = (why,), f"{explanation} {why}"
+        most, allowed = max(most, allowed), certain
     if allowed <= reserve:
         raise InputError(
             f"A reserve of {format_bytes(reserve)} leaves nothing of the {format_bytes(allowed)} budget "

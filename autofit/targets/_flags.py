@@ -94,13 +94,15 @@ def relies_on_xla_remat(options: Mapping[str, Any]) -> bool:
     )
 
 
-def probing_options(platform: str, processes: int) -> dict[str, Any]:
-    """Returns the compiler options for a candidate that may be too large to compile.
+def compile_rounds(platform: str, processes: int) -> list[dict[str, Any]]:
+    """Returns the further options of each compile that a candidate goes through. Only the last may run.
 
-    By default the processes of a GPU job each time a share of the kernels, and wait for the others'
-    results. One that runs out of memory never sends its own, so here each times them all.
+    The processes of a GPU job each time a share of the kernels, and wait for the others' results. One that
+    runs out of memory never sends its own, so a candidate is first tried with each timing them all. But they
+    may then pick other kernels, and so issue their collectives in other orders. In the last round they share
+    their picks, which replace each process's own.
     """
-    return {"xla_gpu_shard_autotuning": False} if platform == "gpu" and processes > 1 else {}
+    return [{"xla_gpu_shard_autotuning": False}, {}] if platform == "gpu" and processes > 1 else [{}]
 
 
 def _disabled_passes(*options: Mapping[str, Any]) -> list[str]:

@@ -8,11 +8,12 @@ import jax
 from autofit._base.units import Budget, GiB, format_bytes
 from autofit.targets._flags import is_true
 from autofit.targets._host import host_memory_bytes
+from autofit.targets._pool import GROWING_SHARE
 from autofit.targets._target import Target
 
 HOST_LIMIT_VARIABLE = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 _PREALLOCATE_VARIABLE = "XLA_PJRT_GPU_HOST_MEMORY_PREALLOCATE"
-# What XLA pins for a GPU unless the limit is set: as it is needed, and all at the start.
+# What XLA pins for each GPU unless the limit is set: as it is needed, and all at the start.
 _DEFAULT_LIMIT, _DEFAULT_PREALLOCATED = 64 * GiB, 16 * GiB
 # Nominal bytes a second, each way. A device that is not named is taken to have PCIe 4.
 DEFAULT_LINK = 32e9
@@ -49,22 +50,23 @@ def why_not_offload(target: Target) -> str:
 
 
 def pinned_limit() -> int:
-    """What XLA will pin for a GPU in this process. It ignores a setting that is no whole number of GiB."""
+    """The limit of each GPU's own pinned pool. XLA ignores a setting that is no whole number of GiB."""
     if (text := os.environ.get(HOST_LIMIT_VARIABLE, "").strip()).isdecimal():
         return int(text) * GiB
-    return _DEFAULT_PREALLOCATED if is_true(os.environ.get(_PREALLOCATE_VARIABLE)) else _DEFAULT_LIMIT
+    return _DEFAULT_PREALLOCATED if _is_preallocated() else _DEFAULT_LIMIT
 
 
-def host_allowance(target: Target, budget: Budget) -> int:
-    """The host memory that a step may pin in each process. For an absent device, any size stands."""
+def host_allowance(target: Target, budget: Budget, devices: int = 1) -> int:
+    """What a step on `devices` may pin in each process. For an absent device, any size stands."""
     machine = int(_PINNED_SHARE * host_memory_bytes())
     if target.platform == "gpu":
-        most = min(pinned_limit(), machine) if target.attached else pinned_limit()
+        pools = int(_certain_share() * pinned_limit()) * devices_per_process(target, devices)
+        if target.attached and budget.bytes is not None:
+            return min(budget.bytes, pools)
+        most = min(pools, int(_certain_share() * machine)) if target.attached else pools
     else:  # A TPU sets no limit. An absent one's host is taken to have as much as a GPU may pin.
         most = machine if target.attached else _DEFAULT_LIMIT
-    if budget.bytes is None:
-        return int(most * (budget.fraction or 1))
-    return min(budget.bytes, pinned_limit()) if target.attached and target.platform == "gpu" else budget.bytes
+    return int(most * (budget.fraction or 1)) if budget.bytes is None else budget.bytes
 
 
 def devices_per_process(target: Target, devices: int) -> int:
@@ -74,11 +76,30 @@ def devices_per_process(target: Target, devices: int) -> int:
     )
 
 
-def pinning_advice(target: Target, needed: int) -> str:
-    """How to let JAX pin `needed` bytes, or "" if it already will."""
-    if target.platform != "gpu" or needed <= pinned_limit():
+def pinning_environment(target: Target, needed: int, devices: int | None = None) -> dict[str, str]:
+    """What to set, if anything, for each process to pin `needed` bytes for `devices`, or for the target's."""
+    each = needed / devices_per_process(target, devices or target.count or 1)
+    if target.platform != "gpu" or each <= _certain_share() * pinned_limit():
+        return {}
+    return {HOST_LIMIT_VARIABLE: str(math.ceil(each / _certain_share() / GiB))}
+
+
+def pinning_advice(target: Target, needed: int, devices: int | None = None) -> str:
+    """The same in words."""
+    if not (limit := pinning_environment(target, needed, devices).get(HOST_LIMIT_VARIABLE)):
         return ""
-    return (
-        f"JAX pins at most {format_bytes(pinned_limit())} for a GPU: set "
-        f"{HOST_LIMIT_VARIABLE}={math.ceil(needed / GiB)} or more before it starts."
+    advice = (
+        f"JAX's pinned pool is sure to hold only {format_bytes(int(_certain_share() * pinned_limit()))} for "
+        f"each GPU: set {HOST_LIMIT_VARIABLE}={limit} or more before it starts."
     )
+    if _is_preallocated():
+        return advice
+    return f"{advice} With {_PREALLOCATE_VARIABLE}=true, {math.ceil(GROWING_SHARE * int(limit))} will do."
+
+
+def _is_preallocated() -> bool:
+    return is_true(os.environ.get(_PREALLOCATE_VARIABLE))
+
+
+def _certain_share() -> float:
+    return 1.0 if _is_preallocated() else GROWING_SHARE

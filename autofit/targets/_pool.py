@@ -14,6 +14,12 @@ DEFAULT_FRACTION = 0.75
 FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 # The CUDA context and loaded kernels live outside the pool, so it cannot have the whole card.
 LARGEST_ADVISED_FRACTION = 0.95
+# A pool that is not preallocated grows in regions of doubling size, which never join, and a block must lie
+# within one. In a model of XLA's allocator, blocks that add up to this share of its limit always find room.
+GROWING_SHARE = 0.5
+PREALLOCATE_VARIABLE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+# The only spellings that JAX reads as "off".
+_PREALLOCATE_OFF = ("false", "False", "0")
 
 _POLICY_FLAG = "xla_gpu_memory_fraction_policy"
 _ALLOCATOR = "XLA_PYTHON_CLIENT_ALLOCATOR"
@@ -24,6 +30,11 @@ def allocator() -> str:
     """Returns the kind of allocator that JAX is told to use. "bfc" is its default, XLA's own pool."""
     kind = os.environ.get(_ALLOCATOR, "default").lower()
     return "bfc" if kind == "default" else kind
+
+
+def preallocates() -> bool:
+    """Returns whether JAX is left to reserve its whole pool as it starts."""
+    return os.environ.get(PREALLOCATE_VARIABLE) not in _PREALLOCATE_OFF
 
 
 def has_unified_memory() -> bool:

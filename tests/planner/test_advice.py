@@ -203,7 +203,7 @@ def test_more_than_a_gpu_pins_is_advised_with_its_variable():
         return jnp.mean(jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, weights)[0])
 
     error = refused(make, target="h100", budget="40GiB", placement="allow-offload")
-    assert "Host memory is short too: host_budget allows 64.00 GiB" in str(error)
+    assert "Host memory is short too: host_budget allows 32.00 GiB" in str(error)
     (remedy,) = (remedy for remedy in error.remedies if "host_budget" in remedy.settings)
     pinned = int(remedy.environment[targets.HOST_LIMIT_VARIABLE])
     assert 64 * GiB < parse_budget(remedy.settings["host_budget"]).bytes <= pinned * GiB

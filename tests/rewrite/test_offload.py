@@ -3,7 +3,6 @@
 On the CPU a transfer lowers to nothing, so values are checked there, and bytes on the H100's compiler.
 """
 
-import dataclasses
 import json
 import re
 from unittest import mock
@@ -18,7 +17,7 @@ from layered import ADAMW, CLIPPED, arguments, layer, rewritten, scanned, step_o
 
 import autofit
 from autofit import Plan, targets
-from autofit._base.units import Budget, GiB, format_bytes
+from autofit._base.units import format_bytes
 from autofit.cost import REFERENCE
 from autofit.graph import Program, trace
 from autofit.planner._costing import Costing
@@ -222,21 +221,6 @@ def test_a_release_that_reads_back_wrongly_never_offloads_on_a_gpu(monkeypatch):
         tuned(WEIGHT_BYTES)
     with pytest.raises(autofit.TargetError, match="wrong order"):
         autofit.apply(step_of(ADAMW), Plan(offload_residuals=1), target="h100").lower(*arguments(ADAMW))
-
-
-def test_what_a_gpu_may_pin(monkeypatch):
-    assert targets.host_allowance(H100, Budget()) == 64 * GiB
-    assert targets.host_allowance(H100, Budget(bytes=500 * GiB)) == 500 * GiB
-    assert (
-        targets.host_allowance(dataclasses.replace(H100, attached=True), Budget(bytes=500 * GiB)) == 64 * GiB
-    )
-    assert f"{targets.HOST_LIMIT_VARIABLE}=100" in targets.pinning_advice(H100, 100 * GiB)
-    monkeypatch.setenv(targets.HOST_LIMIT_VARIABLE, "128")
-    assert targets.host_allowance(H100, Budget()) == 128 * GiB and not targets.pinning_advice(H100, 100 * GiB)
-    monkeypatch.setenv(targets.HOST_LIMIT_VARIABLE, "1TB")
-    assert targets.pinned_limit() == 64 * GiB
-    monkeypatch.setenv("XLA_PJRT_GPU_HOST_MEMORY_PREALLOCATE", "true")
-    assert targets.host_allowance(H100, Budget()) == 16 * GiB
 
 
 @pytest.mark.parametrize(

@@ -123,14 +123,15 @@ def test_jaxs_configuration_can_rely_on_xlas_remat(configure):
     assert not targets.relies_on_xla_remat({})
 
 
-def test_only_a_gpu_job_of_several_processes_has_probing_options():
-    assert targets.probing_options("gpu", 2) == {"xla_gpu_shard_autotuning": False}
-    assert targets.probing_options("gpu", 1) == targets.probing_options("tpu", 2) == {}
+def test_only_a_gpu_job_of_several_processes_compiles_twice():
+    assert targets.compile_rounds("gpu", 1) == targets.compile_rounds("tpu", 2) == [{}]
 
 
 @needs_cuda
-def test_the_gpu_compiler_takes_the_probing_options():
+def test_the_gpu_compiler_takes_the_options_of_a_first_round():
     mesh = Mesh(targets.resolve("t4").devices(1), ("data",))
     x = jax.ShapeDtypeStruct((8,), jnp.float32, sharding=NamedSharding(mesh, PartitionSpec()))
-    memory, _ = targets.measure(jax.jit(jnp.sin, compiler_options=targets.probing_options("gpu", 2)).lower(x))
+    memory, _ = targets.measure(
+        jax.jit(jnp.sin, compiler_options=targets.compile_rounds("gpu", 2)[0]).lower(x)
+    )
     assert memory.arguments == 32

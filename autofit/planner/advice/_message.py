@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from autofit import targets
 from autofit._base.errors import DoesNotFitError, Remedy
-from autofit._base.units import GiB, format_bytes, parse_budget
+from autofit._base.units import format_bytes, parse_budget
 from autofit.planner._explain import largest_arrays
 from autofit.planner._goal import exact_techniques
 from autofit.planner._refusal import Refusal
@@ -78,10 +78,10 @@ def _remedy(found: Found, refusal: Refusal, caller: Caller) -> Remedy:
     if what_if.has_more_host and host_bytes > what_if.base.costing.host_limit:
         settings["host_budget"] = asked = rounded_up(_HOST_MARGIN * host_bytes)
         words.append(f"That pins about {format_bytes(host_bytes)}: pass {keywords(host_budget=asked)}.")
-        enough = parse_budget(asked).bytes or 0
-        if pinning := targets.pinning_advice(step.target, enough):
-            words.append(pinning)
-            environment[targets.HOST_LIMIT_VARIABLE] = str(math.ceil(enough / GiB))
+        pinning = step.target, parse_budget(asked).bytes or 0, step.device_count(plan)
+        if needed := targets.pinning_environment(*pinning):
+            words.append(targets.pinning_advice(*pinning))
+            environment |= needed
     if not step.costing.is_within(plan, caller.max_slowdown):
         slowdown = step.costing.estimate(plan).seconds / step.costing.reference_seconds(plan)
         settings["max_slowdown"] = limit = math.ceil(10 * _TIME_MARGIN * slowdown) / 10
