@@ -78,6 +78,11 @@ def scopes(source: Any) -> list[str]:
     return [entry.name for entry in source.name_stack.stack if type(entry).__name__ == "Scope"]
 
 
+def instructions(source: Any) -> list[tuple[Any, int]]:
+    """The stack that an equation was traced in, from the innermost: each frame's code and offset."""
+    return list(zip(*source.traceback.raw_frames())) if source.traceback else []
+
+
 def is_threefry(dtype: Any) -> bool:
     return getattr(getattr(dtype, "_impl", None), "name", None) == "threefry2x32"
 

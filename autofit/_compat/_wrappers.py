@@ -16,8 +16,12 @@ def is_jit(fn: Any) -> bool:
     return type(fn).__name__ == "PjitFunction"
 
 
+def _module(fn: Any) -> str:
+    return str(type(fn).__module__)  # Cython's functions have no string there.
+
+
 def _nnx_jit(fn: Any) -> Any:
-    inner = getattr(fn, "jitted_fn", None) if type(fn).__module__.startswith("flax.nnx") else None
+    inner = getattr(fn, "jitted_fn", None) if _module(fn).startswith("flax.nnx") else None
     return inner if is_jit(inner) else None
 
 
@@ -26,11 +30,15 @@ def is_nnx_jit(fn: Any) -> bool:
 
 
 def is_filter_jit(fn: Any) -> bool:
-    return type(fn).__module__.startswith("equinox") and type(fn).__name__ in ("_JitWrapper", "_PmapWrapper")
+    return _module(fn).startswith("equinox") and type(fn).__name__ in ("_JitWrapper", "_PmapWrapper")
 
 
 def is_pmap(fn: Any) -> bool:
     return inspect.isfunction(fn) and fn.__code__.co_qualname == "pmap.<locals>.wrapped"
+
+
+def is_wrapper(fn: Any) -> bool:
+    return is_jit(fn) or is_pmap(fn) or is_nnx_jit(fn) or is_filter_jit(fn)
 
 
 def is_nnx_node(value: Any) -> bool:

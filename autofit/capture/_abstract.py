@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from autofit import _compat as compat
 from autofit.capture._arguments import ARRAYS, abstract
+from autofit.capture._order import KeyOrder
 from autofit.graph import Const, Graph, Var, concrete_meshes, from_jaxpr, named_shardings, place
 
 
@@ -21,6 +22,7 @@ def abstract_arguments(make: Callable[[], Any]) -> Any:
 
     def traced() -> list[Any]:
         result, found["graphdef"] = make(), None
+        found["order"] = KeyOrder.of(result)
         if compat.holds_nnx(result):  # Splitting keeps shared objects shared.
             found["graphdef"], result = sys.modules["flax.nnx"].split(result, graph=True)
         leaves, found["tree"] = jax.tree.flatten_with_path(result)
@@ -37,7 +39,9 @@ def abstract_arguments(make: Callable[[], Any]) -> Any:
         next(specs) if x is ... else abstract(x) if isinstance(x, ARRAYS) else x for x in found["leaves"]
     ]
     result = found["tree"].unflatten(leaves)
-    return result if found["graphdef"] is None else sys.modules["flax.nnx"].merge(found["graphdef"], result)
+    if found["graphdef"] is not None:
+        result = sys.modules["flax.nnx"].merge(found["graphdef"], result)
+    return found["order"].restore(result)
 
 
 def _shardings(graph: Graph, paths: list[Any]) -> list[Any]:

@@ -12,8 +12,10 @@ import numpy as np
 
 from autofit import _compat as compat
 from autofit._base.errors import InputError
+from autofit.capture._order import keys_in_order
 
 ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.Ref)
+_NUMPY = (np.ndarray, np.generic)
 NUMBERS = (int, float, complex)
 _ANY_NUMBER = ["any number"]
 
@@ -41,24 +43,32 @@ class Call:
     """Arguments as flat leaves. Python scalars are traced if their type is one of `scalars`.
 
     `kinds` and `places` tell calls apart as `jax.jit` would. Every call builds them, so they hold objects
-    that already exist, and mostly compare by identity. With `numbers_apart`, static Python numbers are all
-    of one kind, and `numbers` tells them apart.
+    that already exist, and mostly compare by identity.
+
+    A bare step sees more. Its Python numbers are all of one kind, and `numbers` tells them apart. `orders`
+    has the keys of its dicts, and `numpy` the position and type of each NumPy value among `arrays`.
     """
 
-    __slots__ = ("arrays", "kinds", "leaves", "numbers", "places", "tree")
+    __slots__ = ("arrays", "kinds", "leaves", "numbers", "numpy", "orders", "places", "tree")
     tree: Any
 
     def __init__(
-        self, args: Sequence[Any], kwargs: dict[str, Any], scalars: tuple[type, ...], numbers_apart: bool
+        self, args: Sequence[Any], kwargs: dict[str, Any], scalars: tuple[type, ...], is_bare: bool
     ) -> None:
-        leaves, self.tree = jax.tree_util.tree_flatten((tuple(args), kwargs))
+        nodes: list[Any] = []
+        collect: Any = nodes.append if is_bare else None
+        leaves, self.tree = jax.tree_util.tree_flatten((tuple(args), kwargs), collect)
+        self.orders = keys_in_order(nodes) if is_bare else []
         plain, self.leaves, self.arrays = compat.array_type(), leaves, leaves
-        self.kinds = [x.aval if type(x) is plain else _kind(x, scalars, numbers_apart) for x in leaves]
+        self.kinds = [x.aval if type(x) is plain else _kind(x, scalars, is_bare) for x in leaves]
         self.places = compat.placements(leaves)
         self.numbers: tuple[str, ...] = ()  # As text, which tells 1 from 1.0 and 0.0 from -0.0.
         if len(self.places) < len(leaves) and list in map(type, self.kinds):
             self.arrays = list(itertools.compress(leaves, self.mask))
             self.numbers = tuple(repr(x) for x, kind in zip(leaves, self.kinds) if kind is _ANY_NUMBER)
+        self.numpy: list[tuple[int, Any]] = []
+        if is_bare and len(self.places) < len(self.arrays):
+            self.numpy = [(i, x.dtype) for i, x in enumerate(self.arrays) if isinstance(x, _NUMPY)]
 
     @property
     def mask(self) -> list[bool]:

@@ -14,13 +14,11 @@ from autofit import _compat as compat
 from autofit._base.checks import is_integer
 from autofit._base.errors import InputError
 from autofit.capture._arguments import NUMBERS, Call, Static
+from autofit.capture._order import keys_in_order
+from autofit.capture._python import BareFunction, nodes_of
 
 # NNX must be told the donated positions before any call shows how many `*args` there are.
 _MOST_ARGUMENTS = 256
-
-
-def _is_wrapper(fn: Any) -> bool:
-    return compat.is_jit(fn) or compat.is_pmap(fn) or compat.is_nnx_jit(fn) or compat.is_filter_jit(fn)
 
 
 def _unbind(fn: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
@@ -37,21 +35,25 @@ def _unbind(fn: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
             inner, args = cached[0], (*cached[1], *args)
         elif compat.is_nnx_node(inner):
             inner, args = type(inner).__call__, (inner, *args)
-        elif _is_wrapper(inner) or compat.holds_nnx((args, kwargs)):
+        elif compat.is_wrapper(inner) or compat.holds_nnx((args, kwargs)):
             return inner, args, kwargs
         else:
             return fn, (), {}
 
 
 class Step:
-    """Turns calls of a step into flat calls of a pure function, and gives those to a handler."""
+    """Turns calls of a step into flat calls of a pure function, and gives those to a handler.
 
-    def __init__(self, fn: Any, donate: Any = None) -> None:
+    Attributes:
+      bare: For a bare step that is to be called more than once, what stands in for its Python code.
+    """
+
+    def __init__(self, fn: Any, donate: Any = None, called_once: bool = False) -> None:
         if not callable(fn):
             raise InputError(f"The step must be a function, not {type(fn).__name__}.")
         self.fn, self.bound_args, self.bound_kwargs = _unbind(fn)
         self.name = _name(self.fn)
-        self.is_bare = not _is_wrapper(self.fn)
+        self.is_bare = not compat.is_wrapper(self.fn)
         self.compiler_options = compat.compiler_options(self.fn)
         self._static_positions, self._static_names = compat.static_arguments(self.fn)
         self.parameters = [] if compat.is_nnx_jit_partial(self.fn) else _positional_parameters(self.fn)
@@ -60,7 +62,10 @@ class Step:
         self._scalars = () if self.is_bare or compat.is_filter_jit(self.fn) else (bool, *NUMBERS)
         self._lock = threading.Lock()
         self._bridge: compat.NnxBridge | compat.PmapBridge | None = None
-        self.pure = compat.nestable(self.fn)
+        self.bare: BareFunction | None = None
+        if self.is_bare and not called_once:
+            self.bare = BareFunction(self.fn, self.name, functools.partial(_argument_name, self.parameters))
+        self.pure = self.bare or compat.nestable(self.fn)
         if compat.is_pmap(self.fn):
             self._bridge = compat.PmapBridge(self.fn)
             self.pure = self._bridge.pure
@@ -89,9 +94,7 @@ class Step:
         return names
 
     def argument_name(self, key: int | str) -> str:
-        if isinstance(key, str):
-            return key
-        return self.parameters[key] if key < len(self.parameters) else f"args[{key}]"
+        return key if isinstance(key, str) else _argument_name(self.parameters, key)
 
     def leaf_names(self, call: Call) -> list[tuple[str, str]]:
         """For each traced leaf, its argument's name and its path within that argument."""
@@ -145,7 +148,10 @@ class Step:
             positions = {i + len(args) if i < 0 else i for i in self._static_positions}
             args = [Static(x) if i in positions else x for i, x in enumerate(args)]
             kwargs = {k: Static(x) if k in self._static_names else x for k, x in kwargs.items()}
-        return Call(args, kwargs, self._scalars, numbers_apart=self.is_bare)
+        call = Call(args, kwargs, self._scalars, self.is_bare)
+        if self.bare and self._bridge:  # Flax has sorted these arguments.
+            call.orders = keys_in_order(nodes_of(self.bare.current.given))
+        return call
 
     def enter(self, args: Sequence[Any], kwargs: dict[str, Any], handler: Callable, runs: bool) -> Any:
         """Calls `handler` on the arguments of `pure`.
@@ -169,19 +175,34 @@ class Step:
     def enter_bound(self, args: Sequence[Any], kwargs: dict[str, Any], handler: Callable, runs: bool) -> Any:
         if self.is_bare and self._bridge is None and compat.holds_nnx((args, kwargs)):
             self._connect_nnx()
-        return self._bridge(handler, runs, args, kwargs) if self._bridge else handler(*args, **kwargs)
+        if self.bare is None:
+            return self._bridge(handler, runs, args, kwargs) if self._bridge else handler(*args, **kwargs)
+        current, bridge = self.bare.current, self._bridge
+        outer, current.given = current.given, (args, kwargs)
+        try:
+            result = bridge(handler, runs, args, kwargs) if bridge else handler(*args, **kwargs)
+        finally:
+            current.given = outer
+        if bridge and runs:
+            result, order = result
+            order.restore(result)
+        return result
 
     def _connect_nnx(self) -> None:
         with self._lock:
             if self._bridge is None:
                 positions = [i for i in range(_MOST_ARGUMENTS) if self.argument_name(i) in self.donated]
-                bridge = compat.NnxBridge(self.fn, positions, self.donated)
+                bridge = compat.NnxBridge(self.bare or self.fn, positions, self.donated)
                 self.pure, self._bridge = bridge.pure, bridge
 
 
 def with_objects_cloned(tree: Any) -> Any:
     """`tree` with new NNX objects, which hold the same arrays."""
     return sys.modules["flax.nnx"].clone(tree, graph=True) if compat.holds_nnx(tree) else tree
+
+
+def _argument_name(parameters: Sequence[str], position: int) -> str:
+    return parameters[position] if position < len(parameters) else f"args[{position}]"
 
 
 def _name(fn: Any) -> str:

@@ -9,6 +9,7 @@ from autofit import _compat as compat
 from autofit._base.errors import AutofitError, InputError
 from autofit._base.user_code import describe_failure
 from autofit.capture._arguments import ARRAYS, Call, abstract
+from autofit.capture._order import KeyOrder
 from autofit.capture._step import Step
 
 
@@ -17,13 +18,14 @@ class Results(NamedTuple):
 
     tree: Any
     statics: dict[int, Any]
+    order: KeyOrder
 
     def __call__(self, arrays: Sequence[Any]) -> Any:
         if self.statics:
             arrays = list(arrays)
             for position, value in self.statics.items():
                 arrays.insert(position, value)
-        return self.tree.unflatten(arrays)
+        return self.order.restore(self.tree.unflatten(arrays))
 
 
 class Trace(NamedTuple):
@@ -51,8 +53,12 @@ def trace(step: Step, call: Call) -> Trace:
 
     def flat(*arrays: Any) -> list[Any]:
         args, kwargs = call.rebuilt(arrays)
-        leaves, tree = jax.tree.flatten(step.pure(*args, **kwargs))
-        returned.append(Results(tree, {i: x for i, x in enumerate(leaves) if not isinstance(x, ARRAYS)}))
+        result = step.pure(*args, **kwargs)
+        # Behind Flax's bridge, the order stays part of the result until Flax has rebuilt that.
+        result, order = result if step.pure is step.bare else (result, KeyOrder())
+        leaves, tree = jax.tree.flatten(result)
+        statics = {i: x for i, x in enumerate(leaves) if not isinstance(x, ARRAYS)}
+        returned.append(Results(tree, statics, order))
         return [x for x in leaves if isinstance(x, ARRAYS)]
 
     try:

@@ -19,7 +19,7 @@ from autofit import _compat as compat
 from autofit._base.checks import is_integer, suggestion
 from autofit._base.errors import InputError
 from autofit._base.user_code import blaming_user
-from autofit.capture import abstract_arguments
+from autofit.capture import KeyOrder, abstract_arguments
 from autofit.config._script import run_file
 from autofit.planner import MAX_BATCH, MAX_SIZE, Settings
 from autofit.runtime import Wrapper
@@ -242,8 +242,10 @@ def copied(args: Any, copy: Callable[[jax.Array], jax.Array] = jnp.copy) -> Any:
     if any(map(compat.is_nnx_node, jax.tree.leaves(args, is_leaf=compat.is_nnx_node))):
         nnx = sys.modules["flax.nnx"]
         graphdef, state = nnx.split(args)
-        return nnx.merge(graphdef, jax.tree.map(lambda x: copy(x) if isinstance(x, jax.Array) else x, state))
-    return jax.tree.map(lambda x: copy(x) if isinstance(x, jax.Array) else x, args)
+        new = nnx.merge(graphdef, jax.tree.map(lambda x: copy(x) if isinstance(x, jax.Array) else x, state))
+    else:
+        new = jax.tree.map(lambda x: copy(x) if isinstance(x, jax.Array) else x, args)
+    return KeyOrder.lost(args, new).restore(new)
 
 
 def _shard_shape(x: jax.ShapeDtypeStruct) -> tuple[int, ...]:

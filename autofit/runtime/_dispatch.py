@@ -18,15 +18,15 @@ from autofit import _compat as compat
 from autofit._base.errors import InputError
 from autofit.capture import (
     Call,
+    NumpyPart,
     Results,
     Step,
     Template,
     Trace,
     from_trace,
-    refuse_hidden_state,
-    refuse_iterators,
     result_types,
     trace,
+    trace_checked,
 )
 from autofit.rewrite import Plan, placement_part
 from autofit.runtime._choice import Choice, PlanSource, Request
@@ -61,11 +61,12 @@ class Variant:
 
 
 class Bound(NamedTuple):
-    """How to run a call: the variant takes its arrays and then `extra`."""
+    """How to run a call: the variant takes its arrays and then `extra`. `numpy` must pass it first."""
 
     variant: Variant
     extra: Sequence[Any]
     results: Results
+    numpy: NumpyPart | None = None
 
 
 class _Seen(NamedTuple):
@@ -74,10 +75,8 @@ class _Seen(NamedTuple):
 
 
 class Dispatcher:
-    def __init__(
-        self, step: Step, source: PlanSource, say_once: Callable[[str], None], checks_state: bool
-    ) -> None:
-        self._step, self._source, self._say_once, self._checks_state = step, source, say_once, checks_state
+    def __init__(self, step: Step, source: PlanSource, say_once: Callable[[str], None]) -> None:
+        self._step, self._source, self._say_once = step, source, say_once
         self.lock = threading.RLock()
         self._variants: list[Variant] = []  # The newest first, as in `_seen`.
         self._seen: list[_Seen] = []
@@ -89,11 +88,14 @@ class Dispatcher:
         self._reported: set[str] = set()
 
     def to_run(self, call: Call, is_nested: bool) -> Bound:
-        if self._traces_epoch is compat.traces_epoch():
-            seen = self._find(self._signature(call, is_nested))
-            if seen and (bound := seen.by_numbers.get(call.numbers)):
-                return bound
-        return self._bind(call, self._source.choose, lambda variant: True, is_nested=is_nested)
+        is_current = self._traces_epoch is compat.traces_epoch()
+        seen = self._find(self._signature(call, is_nested)) if is_current else None
+        bound = seen.by_numbers.get(call.numbers) if seen else None
+        if bound is None:
+            bound = self._bind(call, self._source.choose, lambda variant: True, is_nested=is_nested)
+        if bound.numpy and bound.numpy.watched:
+            bound.numpy.check(call)
+        return bound
 
     def to_tune(self, call: Call) -> Bound:
         return self._bind(call, self._source.measure, lambda variant: not variant.choice.is_provisional)
@@ -140,9 +142,8 @@ class Dispatcher:
 
     def _signature(self, call: Call, is_nested: bool) -> Signature:
         context = compat.jit_context(), is_nested, self._step.pure
-        return Signature(
-            context, call.kinds, call.places, call.layouts() if self._reads_layouts else {}, call.tree
-        )
+        layouts = call.layouts() if self._reads_layouts else {}
+        return Signature(context, call.kinds, call.places, layouts, call.tree, (call.orders, call.numpy))
 
     def _find(self, signature: Signature) -> _Seen | None:
         for entries in (self._recent, self._seen):
@@ -181,10 +182,12 @@ class Dispatcher:
             usable = (
                 [] if is_nested else [v for v in self._variants if suits(v) and _serves(v, call, signature)]
             )
-            known = (other.by_numbers.get(call.numbers) for other in self._seen)
+            alike = (other for other in self._seen if other.signature.python == signature.python)
+            known = (other.by_numbers.get(call.numbers) for other in alike)
             bound = next((b for b in known if b and b.variant in usable), None)
             if bound is None:
                 traced = self._trace(call, is_new=seen is None)
+                numpy = NumpyPart(self._step, call, traced.closed) if self._step.bare and call.numpy else None
                 bound = self._from_trace(
                     call,
                     signature,
@@ -193,7 +196,7 @@ class Dispatcher:
                     lambda r: ask(dataclasses.replace(r, placed=placed)),
                     is_nested,
                     may_hoist,
-                )
+                )._replace(numpy=numpy)
                 self._report_numbers(call, bound, usable)
                 if traced.holds_tracers:  # They are valid only in this call.
                     return bound
@@ -210,18 +213,12 @@ class Dispatcher:
             return bound
 
     def _trace(self, call: Call, is_new: bool) -> Trace:
-        checks = self._checks_state and is_new
-        if checks:
-            refuse_iterators(self._step, call)
         try:
-            traced = trace(self._step, call)
+            return (trace_checked if self._step.bare and is_new else trace)(self._step, call)
         except InputError as error:
             if isinstance(error.__cause__, jax.errors.KeyReuseError):  # The user asked JAX for this error.
                 raise error.__cause__ from None
             raise
-        if checks:
-            refuse_hidden_state(self._step, call, traced)
-        return traced
 
     def _from_trace(
         self,

@@ -2,6 +2,8 @@
 
 import contextlib
 from collections import Counter
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 
@@ -10,6 +12,7 @@ from autofit import targets
 from autofit._base.errors import DoesNotFitError
 from autofit._base.units import format_bytes
 from autofit.capture import Call, Captured
+from autofit.graph import is_on_host
 from autofit.report import Report
 
 
@@ -40,12 +43,13 @@ def explain_host_failure(captured: Captured, report: Report) -> DoesNotFitError:
     )
 
 
-def explain_failure(captured: Captured, call: Call, report: Report) -> DoesNotFitError:
+def explain_failure(captured: Captured, own: Sequence[Any], report: Report) -> DoesNotFitError:
+    """`own` are the step's arguments and results, which its compiled figure counts."""
     device = next(d for d in captured.devices if d.process_index == jax.process_index())
-    ours = set(map(id, call.arrays))
+    ours = set(map(id, own))
     others: Counter[str] = Counter()
     for array in jax.live_arrays(device.platform):
-        if id(array) not in ours and device in array.devices():
+        if id(array) not in ours and device in array.devices() and not is_on_host(array.sharding):
             shard = array.sharding.shard_shape(array.shape)
             others[f"{array.dtype}{list(array.shape)}"] += compat.array_bytes(shard, array.dtype)
     lines = [

@@ -18,10 +18,11 @@ class Signature(NamedTuple):
     places: list[Any]
     layouts: dict[int, Any]
     tree: Any
+    python: Any  # What only a bare step can tell: the order of its dicts, and which arrays are NumPy's.
 
     def without_arrays(self) -> "Signature":
         kinds = [kind if type(kind) is list else None for kind in self.kinds]
-        return self._replace(kinds=kinds, places=[], layouts={})
+        return self._replace(kinds=kinds, places=[], layouts={}, python=None)
 
 
 def accepts(choice: Choice, call: Call, layouts: dict[int, Any]) -> bool:

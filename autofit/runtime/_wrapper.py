@@ -54,14 +54,13 @@ class Wrapper(Generic[P, R]):
     def __init__(
         self, step: Callable[P, R], source: PlanSource, donate: Any = None, called_once: bool = False
     ) -> None:
-        self._step = Step(step, donate)
+        self._step = Step(step, donate, called_once)
         functools.update_wrapper(self, step, updated=())
         self.__name__ = self._step.name
         self._untouched = step
-        self._freezes_python = self._step.is_bare and not called_once
         self._raises_as_equinox = self._step.is_bare or compat.is_filter_jit(self._step.fn)
         self._say_once = functools.partial(_say_once, set())  # No cycle delays freeing executables.
-        self._dispatcher = Dispatcher(self._step, source, self._say_once, checks_state=self._freezes_python)
+        self._dispatcher = Dispatcher(self._step, source, self._say_once)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if compat.is_jit_disabled():
@@ -154,6 +153,7 @@ class Wrapper(Generic[P, R]):
         if is_watched := is_early and promise is not None:
             # An error in the arguments is an earlier computation's, and no plan would mend it.
             jax.block_until_ready([x for x in call.arrays if compat.is_concrete(x)])
+        outputs: Sequence[Any] = ()
         try:
             has_error_if = self._raises_as_equinox and choice.has_error_if
             run = with_checks(choice.compile(), choice.mover, bound.variant.template.closed, has_error_if)
@@ -162,7 +162,8 @@ class Wrapper(Generic[P, R]):
                 jax.block_until_ready(outputs)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if promise is not None and is_out_of_memory(error):
-                self._tighten(call, bound, promise, error, retries)
+                self._tighten(call, outputs, bound, promise, error, retries)
+                outputs = ()  # A retry needs their room.
                 retries -= 1
             # The executable checks layouts before it runs, so the usual call need not read them.
             elif not (isinstance(error, ValueError) and self._dispatcher.notice_layouts(call)):
@@ -172,12 +173,14 @@ class Wrapper(Generic[P, R]):
             return bound.results(outputs)
         return self._run_compiled(call, retries)
 
-    def _tighten(self, call: Call, bound: Bound, report: Report, error: Exception, retries: int) -> None:
+    def _tighten(
+        self, call: Call, outputs: Sequence[Any], bound: Bound, report: Report, error: Exception, retries: int
+    ) -> None:
         """After the device ran out of memory: takes a smaller plan, or explains the failure."""
         captured = bound.variant.choice.captured
         if is_out_of_host_memory(error):
             raise explain_host_failure(captured, report) from error
-        failure = explain_failure(captured, call, report)
+        failure = explain_failure(captured, [*call.arrays, *outputs], report)
         if not (
             retries
             and may_retry(captured, call)
@@ -190,7 +193,7 @@ class Wrapper(Generic[P, R]):
         """Compiles `choice`, and says how running it differs from running the step."""
         name, device = self._step.name, choice.captured.devices[0]
         with self._dispatcher.lock:
-            if self._freezes_python:
+            if self._step.bare:
                 self._say_once(
                     f"{name} was not under jax.jit, and is now compiled. As under jax.jit, the attributes, "
                     "globals and closures that it reads are frozen when it is traced. Pass what changes as "

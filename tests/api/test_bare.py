@@ -160,16 +160,14 @@ def test_a_schedule_is_tuned_once_and_said_once(said):
     assert (said("(compiled)"), said("is now compiled"), said("different signatures")) == (1, 1, 0)
 
 
-def test_numbers_that_were_seen_before_are_not_traced_again():
-    traces = []
-
+def test_numbers_that_were_seen_before_are_not_traced_again(capsys):
     def bare(w, rate):
-        traces.append(rate)
+        print(rate)
         return w * rate
 
     step = autofit.apply(bare, Plan())
     assert [float(step(np.float32(1), rate)) for rate in (1, 2, 3) * 2] == [1, 2, 3] * 2
-    assert traces == [1, 2, 3]
+    assert capsys.readouterr().out.split() == ["1", "1", "2", "3"]
 
 
 def test_lowering_after_a_number_has_changed():

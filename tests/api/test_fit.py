@@ -216,6 +216,19 @@ def test_running_out_of_memory_names_what_else_is_held(step, length, fail_calls,
     del hoard
 
 
+def test_running_out_of_memory_blames_neither_its_results_nor_the_host(monkeypatch):
+    step, state = autofit.fit_memory(jax.jit(jnp.negative, donate_argnums=0)), jnp.ones((4321, 1021))
+    on_host = jax.device_put(jnp.ones((4321, 1023)), state.sharding.with_memory_kind("pinned_host"))
+    hoard, failure = jnp.ones((4321, 1019)), Poisoned("RESOURCE_EXHAUSTED")
+    monkeypatch.setattr(
+        jax, "block_until_ready", lambda _: state.is_deleted() and failure.block_until_ready()
+    )
+    with pytest.raises(DoesNotFitError, match="4321, 1019") as caught:
+        step(state)
+    assert "4321, 102" not in str(caught.value)
+    del on_host, hoard
+
+
 def test_running_out_of_pinned_memory_is_not_blamed_on_the_device(fail_calls, said):
     fail_calls(1, message="RESOURCE_EXHAUSTED: Out of host memory while trying to allocate 1.00GiB")
     with pytest.raises(DoesNotFitError, match=r"(?s)pinned host memory.*HOST_MEMORY_LIMIT_GB.*host_budget"):
