@@ -64,7 +64,7 @@ def search(
       objective: With "throughput", "max" takes the fastest row of the frontier and not the largest.
       measure: Time the best few candidates on the attached device, and believe that over the estimates.
       output: Where to write the tuned config, if anywhere.
-      force: Overwrite `output` even if autofit did not write it.
+      force: Overwrite `output` even if autofit did not write it, or it has been edited.
       config_args: The config's own command line, for its `argparse` or absl flags.
 
     Raises:

@@ -79,7 +79,9 @@ def _add_planning_flags(command: argparse.ArgumentParser) -> None:
         help="the most time to pay for a larger size (1.5 for the batch, else no limit)",
     )
     add("--html", type=pathlib.Path, metavar="FILE", help="also write the report as one page")
-    add("--force", action="store_true", help="overwrite files that autofit did not write")
+    add(
+        "--force", action="store_true", help="overwrite files that autofit did not write, or that were edited"
+    )
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from autofit._base.errors import InputError
-from autofit._base.files import MARK
+from autofit._base.files import MARK, sealed
 from autofit._base.units import format_bytes
 from autofit.report._findings import Findings
 from autofit.rewrite import FORMAT_VERSION
@@ -32,15 +32,15 @@ def tuned_config(
     config = config.resolve()
     try:
         relative = pathlib.Path(os.path.relpath(config, output.resolve().parent)).as_posix()
-    except ValueError:  # Another drive.
+    except ValueError:  # No relative path leads to another drive.
         relative = config.as_posix()
-    options = {"config": relative, "searched_at": str(config), **settings}
+    options = {"config": relative, **settings}
     lines = "".join(f"    {name}={_literal(name, value)},\n" for name, value in options.items())
     sizes = ""
     for name, size in report.maximized.items():
         sizes += "" if name in _TAKEN else f"{name} = {size}\n"
         lines += f"    maximized={{{name!r}: {size if name in _TAKEN else name}}},\n"
-    return f'''"""{MARK}. Import `train_step` from here, and train with `batch_size`.
+    text = f'''"""{MARK}. Import `train_step` from here, and train with `batch_size`.
 
 It compiled to {format_bytes(report.peak_bytes)} per device, of {format_bytes(report.budget_bytes)}.
 """
@@ -60,3 +60,4 @@ train_step, example_args = autofit.load_tuned(
     fingerprint=fingerprint,
 {lines})
 '''
+    return sealed(text)
