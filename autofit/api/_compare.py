@@ -15,10 +15,10 @@ import numpy as np
 from autofit import _compat as compat
 from autofit._base.user_code import blaming_user
 from autofit.api._apply import on_trial
-from autofit.capture import Step, capture
+from autofit.capture import Captured, Lowering, Step, capture
 from autofit.config import Config, copied
 from autofit.graph import source_line
-from autofit.rewrite import Plan
+from autofit.rewrite import Plan, placement_part
 from autofit.rewrite.split import is_opaque
 
 # For float32 and for bf16: one rounding, and the share of an output's size that it may always be off by.
@@ -31,11 +31,17 @@ _TIE_RUNS, _TIE_ROUNDINGS, _TIE_MARGIN = 8, 4, 2
 # The most that one call of the untouched step should take at the larger size.
 _CHEAP_SECONDS, _CHEAP_BYTES = 1.0, 2**31
 
+_GLANCE = 64  # Entries enough to rule out most inputs as the source of an output.
+
 _Outputs = dict[str, np.ndarray]
 
 
 class Difference(NamedTuple):
-    """One output's largest error, the most that is allowed, and its largest entry."""
+    """One output's largest error, the most that is allowed, and its largest entry.
+
+    Attributes:
+      is_idle: Whether it is as good as zero, or as an input. A step that did nothing would then pass.
+    """
 
     name: str
     error: float
@@ -43,15 +49,35 @@ class Difference(NamedTuple):
     scale: float
     batch_size: int
     has_numbers: bool
+    is_idle: bool
+    is_float: bool
+    size: int
 
     @property
     def holds(self) -> bool:
         return self.error <= self.allowed
 
     @property
+    def is_swamped(self) -> bool:
+        """Whether the output has no finite entry, or noise moves it by its own size."""
+        return not self.has_numbers or _NEGLIGIBLE < self.scale <= self.allowed
+
+    @property
     def is_telling(self) -> bool:
-        """False if a wrong result could hold too: the output is all NaN, or noise moves it by its size."""
-        return self.has_numbers and not _NEGLIGIBLE < self.scale <= self.allowed
+        """False if a wrong result could hold too."""
+        return not self.is_swamped and not self.is_idle
+
+
+class Comparison(NamedTuple):
+    """Each output's worst difference, the sizes that were run, and any reason why none could have failed."""
+
+    differences: list[Difference]
+    sizes: list[int]
+    doubt: str | None
+
+    @property
+    def holds(self) -> bool:
+        return all(d.holds for d in self.differences)
 
 
 class _Pair:
@@ -62,7 +88,7 @@ class _Pair:
         axes = None if plan.batch_axes else config.settings.get("batch_axes")
         self._untouched, self._planned = on_trial(step, Plan()), on_trial(step, plan, batch_axes=axes)
         self._rounding, self._tolerance = _BF16 if plan.bf16 else _EXACT
-        self._batch_size = batch_size
+        self._config, self._plan, self._batch_size = config, plan, batch_size
 
     def differences(self) -> list[Difference]:
         """Some outputs magnify rounding: Adam turns a gradient that is all rounding into a full step.
@@ -72,16 +98,47 @@ class _Pair:
         """
         want, noisy = (self._run(self._untouched, roundings) for roundings in (0, 1))
         got, noisy_got = (self._run(self._planned, roundings) for roundings in (0, 1))
-        differences = []
+        differences, inputs = [], _arrays(self._args)
         for name, a in want.items():
             scale = float(np.abs(a[np.isfinite(a)]).max(initial=0))
             allowed = _NOISE_MARGIN * _finite_distance(a, noisy[name])
-            if np.issubdtype(a.dtype, np.inexact):
+            if is_float := np.issubdtype(a.dtype, np.inexact):
                 allowed = max(allowed, self._tolerance * scale + _NEGLIGIBLE)
             error = max(_distance(a, got.get(name)), _distance(noisy[name], noisy_got.get(name)))
-            has_numbers = not a.size or not np.isnan(a).all()
-            differences.append(Difference(name, error, allowed, scale, self._batch_size, has_numbers))
+            has_numbers = bool(np.isfinite(a).any())
+            is_idle = scale <= allowed or any(_is_within(a, x, allowed) for x in inputs)
+            differences.append(
+                Difference(
+                    name, error, allowed, scale, self._batch_size, has_numbers, is_idle, is_float, a.size
+                )
+            )
         return self._allowing_for_ties(differences, want)
+
+    def doubt(self, differences: list[Difference]) -> str | None:
+        """Why a faulty rewrite would have given these differences too, and what to try."""
+        plan = self._plan
+        if not any(d.size for d in differences):
+            return "The step gives no array to compare. Return its new state, or its gradients."
+        if not self._changes_step():
+            return "The plan leaves the step as it is. Give a tighter --budget, or a plan by its flags."
+        larger = jax.tree.leaves(self._config.abstract_arguments(2 * self._batch_size))
+        pairs = zip(jax.tree.leaves(self._args), larger)
+        batch = _arrays([x for x, y in pairs if np.shape(x) != np.shape(y)])
+        if batch and all((x == x.flat[:1]).all() for x in batch):
+            return "Every example in the batch is the same. Make example_args random, and not zeros or ones."
+        # A counter is right under any plan. So is a loss, whatever becomes of the gradients, but for bf16.
+        outputs = [d for d in differences if d.is_float] or differences
+        telling = [d for d in outputs if d.is_telling]
+        needs_array = not plan.bf16 and any(d.size > 1 for d in outputs)
+        is_swamped = 2 * sum(d.size for d in outputs if d.is_swamped) >= sum(d.size for d in outputs)
+        if is_swamped or not any(d.size > 1 or not needs_array for d in telling):
+            return "Too much of the result is weak. Try random float32 inputs, and return the gradients too."
+        return None
+
+    def _changes_step(self) -> bool:
+        if self._plan.microbatches > 1 or placement_part(self._plan) != Plan():
+            return True
+        return Lowering(_captured(self._config, self._batch_size)).rewriter.changes_graph(self._plan)
 
     def _allowing_for_ties(self, differences: list[Difference], want: _Outputs) -> list[Difference]:
         """An input within rounding of a tie may fall on either side. Then noise makes the same jump."""
@@ -134,33 +191,45 @@ class _Pair:
         )
 
 
-def compare(
-    config: Config, plan: Plan, batch_size: int, largest: int = 0, power: int = 1
-) -> tuple[list[Difference], list[int]]:
-    """Each output's worst difference, and the batch sizes that were run.
+def compare(config: Config, plan: Plan, batch_size: int, largest: int = 0, power: int = 1) -> Comparison:
+    """Compares at `batch_size`, and then at `largest`, or as near to it as is cheap by doubling.
 
-    Those are `batch_size`, and then `largest`, or as near to it as is cheap by doubling. The step's cost is
-    taken to grow with that `power` of the size.
+    The step's cost is taken to grow with that `power` of the size.
     """
     small = _Pair(config, plan, batch_size)
     differences = small.differences()
+    doubt = small.doubt(differences)
     cheap = batch_size * small.cheap_growth() ** (1 / power) if largest > batch_size else 0
     del small
     size = largest if largest <= cheap else batch_size * 2 ** int(np.log2(max(cheap / batch_size, 1)))
     if size <= batch_size:
-        return differences, [batch_size]
+        return Comparison(differences, [batch_size], doubt)
+    large = _Pair(config, plan, size)
+    at_size = large.differences()
     worst = {d.name: d for d in differences}
-    for d in _Pair(config, plan, size).differences():
+    for d in at_size:
         worst[d.name] = max(d, worst.get(d.name, d), key=_concern)
-    return list(worst.values()), [batch_size, size]
+    return Comparison(list(worst.values()), [batch_size, size], doubt and large.doubt(at_size))
 
 
 def opaque_calls(config: Config, batch_size: int) -> list[str]:
     """The calls that `independent_rows` speaks for, each with its line."""
-    step, args = Step(config.step(batch_size), None), config.abstract_arguments(batch_size)
-    _, captured = step.enter(args, {}, lambda *a, **k: capture(step, a, k), runs=False)
-    calls = filter(is_opaque, captured.graph.walk())
+    calls = filter(is_opaque, _captured(config, batch_size).graph.walk())
     return list(dict.fromkeys(f"`{node.op}` at {source_line(node)}" for node in calls))
+
+
+def _captured(config: Config, batch_size: int) -> Captured:
+    step, args = Step(config.step(batch_size), None), config.abstract_arguments(batch_size)
+    return step.enter(args, {}, lambda *a, **k: capture(step, a, k)[1], runs=False)
+
+
+def _arrays(tree: Any) -> list[np.ndarray]:
+    return [_numbers(x) for x in jax.tree.leaves(tree) if isinstance(x, jax.Array | np.ndarray)]
+
+
+def _is_within(a: np.ndarray, b: np.ndarray, allowed: float) -> bool:
+    is_alike = a.shape == b.shape and _distance(a.flat[:_GLANCE], b.flat[:_GLANCE]) <= allowed
+    return is_alike and _distance(a, b) <= allowed
 
 
 def _holds_labels(x: Any) -> bool:
@@ -203,7 +272,7 @@ def _observe(step: Any, args: tuple[Any, ...]) -> _Outputs:
     }
 
 
-def _numbers(x: jax.Array) -> np.ndarray:
+def _numbers(x: Any) -> np.ndarray:
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         return np.asarray(jax.random.key_data(x))
     short = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from autofit import api
 from autofit._base.errors import CannotSplitError, DoesNotFitError
-from autofit.api import Difference, compare, opaque_calls
+from autofit.api import Comparison, Difference, compare, opaque_calls
+from autofit.cli._exit_codes import BROKEN_PROMISE, INCONCLUSIVE
 from autofit.cli._progress import announce, progress
 from autofit.config import Config, check_arguments_taken, check_batch_size
 from autofit.report import table
@@ -45,8 +46,8 @@ class _Sizes(NamedTuple):
     power: int = 1
 
 
-def run(flags: argparse.Namespace, sibling: pathlib.Path) -> tuple[str, bool]:
-    """The findings, and whether the plan keeps its promise. `sibling` is where a tuned config would lie."""
+def run(flags: argparse.Namespace, sibling: pathlib.Path) -> tuple[str, int]:
+    """The findings, and the exit code. `sibling` is where a tuned config would lie."""
     is_stored = not _gives_plan(flags) and not any(_search_settings(flags).values())
     # The tuned config goes first, as it has the arguments that the config is to run with.
     beside = [Config.load(sibling)] if is_stored and sibling.is_file() else []
@@ -59,7 +60,7 @@ def run(flags: argparse.Namespace, sibling: pathlib.Path) -> tuple[str, bool]:
     plan = plan.replace(independent_rows=independent)
     sizes = _sizes(flags, config, trial)
     announce(f"Running {plan.describe()} and the untouched step, from {sizes.words} {sizes.least:,}")
-    differences, run_at = compare(sizes.config, plan, sizes.least, sizes.largest, sizes.power)
+    found = compare(sizes.config, plan, sizes.least, sizes.largest, sizes.power)
     check_arguments_taken()
     rows = [
         (
@@ -68,14 +69,19 @@ def run(flags: argparse.Namespace, sibling: pathlib.Path) -> tuple[str, bool]:
             *(f"{number:.2e}" for number in (d.error, d.allowed, d.scale)),
             "DIFFERS" if not d.holds else "ok" if d.is_telling else "weak",
         )
-        for d in differences
+        for d in found.differences
     ]
-    where = f"{sizes.words} {' and at '.join(f'{size:,}' for size in run_at)}"
+    where = f"{sizes.words} {' and at '.join(f'{size:,}' for size in found.sizes)}"
     title = f"{plan.describe()} ({trial.origin}) against the untouched step, run at {where}"
     text = table(title, ("output", f">{sizes.name}", ">difference", ">allowed", ">largest entry", ""), rows)
-    holds = all(d.holds for d in differences)
-    on_rows, rows_hold = _test_independent_rows(sizes, plan, holds) if independent else ("", True)
-    return f"{text}\n\n{_verdict(differences, plan)}\n{on_rows}".rstrip(), holds and rows_hold
+    on_rows, split = _test_independent_rows(sizes, plan, found) if independent else ("", found)
+    if not (found.holds and split.holds):
+        verdict, code = _verdict(found.differences, plan), BROKEN_PROMISE
+    elif found.doubt and split.doubt:
+        verdict, code = f"Inconclusive: this check could not have failed. {found.doubt}", INCONCLUSIVE
+    else:
+        verdict, code = _verdict(found.differences, plan), 0
+    return f"{text}\n\n{verdict}\n{on_rows}".rstrip(), code
 
 
 def _gives_plan(flags: argparse.Namespace) -> bool:
@@ -138,25 +144,26 @@ def _sizes(flags: argparse.Namespace, config: Config, trial: _Trial) -> _Sizes:
     return _Sizes(config, check_batch_size(min(least, largest)), largest)
 
 
-def _test_independent_rows(sizes: _Sizes, plan: Plan, plan_holds: bool) -> tuple[str, bool]:
+def _test_independent_rows(sizes: _Sizes, plan: Plan, found: Comparison) -> tuple[str, Comparison]:
     """What a split alone shows of `independent_rows`. Even a plan with none may be retuned into one."""
     calls = ", ".join(opaque_calls(sizes.config, sizes.least))
     if not calls:
-        return "independent_rows has no effect: the step has no call that it speaks for.", True
-    holds = plan_holds
-    if plan.microbatches == 1 or not plan_holds:
+        return "independent_rows has no effect: the step has no call that it speaks for.", found
+    if plan.microbatches == 1 or not found.holds:
         split = Plan(max(plan.microbatches, 2), batch_axes=plan.batch_axes, independent_rows=True)
         try:
-            differences, _ = compare(sizes.config, split, sizes.least, sizes.largest, sizes.power)
+            found = compare(sizes.config, split, sizes.least, sizes.largest, sizes.power)
         except CannotSplitError as error:
-            return f"independent_rows was not tested. {error}", True
-        holds = all(d.holds for d in differences)
-    if holds:
-        return f"With independent_rows, a split gives the whole batch's results. It speaks for {calls}.", True
+            return f"independent_rows was not tested. {error}", found
+    if found.holds and found.doubt:
+        return f"independent_rows was not tested. {found.doubt}", found
+    if found.holds:
+        words = f"With independent_rows, a split gives the whole batch's results. It speaks for {calls}."
+        return words, found
     return (
         "independent_rows does not hold: with it, a split changes the results. Look for what mixes the "
         f"examples in {calls}, or drop independent_rows."
-    ), False
+    ), found
 
 
 def _verdict(differences: list[Difference], plan: Plan) -> str:
@@ -170,7 +177,7 @@ def _verdict(differences: list[Difference], plan: Plan) -> str:
     verdict = f"All {len(differences)} outputs are {promise}."
     if weak := sum(not d.is_telling for d in differences):
         verdict += (
-            f"\nThat says little of the {weak} marked weak: rounding alone can change them by their own "
-            "size, or they are all NaN. Try random float32 inputs, and return the gradients too."
+            f"\nThat says little of the {weak} marked weak: they are all NaN, or within what is allowed "
+            "of zero or of an input."
         )
     return verdict

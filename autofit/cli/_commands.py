@@ -11,7 +11,7 @@ from autofit._base.errors import DoesNotFitError, InputError
 from autofit._base.files import check_output, save
 from autofit._base.units import format_bytes
 from autofit.cli import _check, _doctor
-from autofit.cli._exit_codes import BROKEN_PROMISE, NOTHING_FITS
+from autofit.cli._exit_codes import NOTHING_FITS
 from autofit.cli._progress import progress
 from autofit.report import Report, table
 
@@ -78,8 +78,7 @@ def explain(flags: argparse.Namespace) -> tuple[str, int]:
 
 def check(flags: argparse.Namespace) -> tuple[str, int]:
     """Run the tuned and the untouched step on the same inputs, and compare every output."""
-    text, holds = _check.run(flags, _tuned_path(flags.config))
-    return text, 0 if holds else BROKEN_PROMISE
+    return _check.run(flags, _tuned_path(flags.config))
 
 
 def targets(flags: argparse.Namespace) -> tuple[str, int]:

@@ -53,7 +53,7 @@ def train_step(x):
 
 
 def example_args(batch_size):
-    return (jnp.full(batch_size, 1.5),)
+    return (1.5 + jnp.arange(batch_size) / 7,)
 """
 
 
@@ -149,12 +149,47 @@ def test_only_a_near_tie_may_fall_on_its_other_side(check, threshold, expected):
 
 @pytest.mark.parametrize("result", ["x * jnp.nan", "jnp.sin(1e8 * x)"])
 def test_an_output_that_could_not_fail_is_marked(check, result):
-    text = ON_A_TIE.replace("2.0 + (x[0] >= {threshold})", f"x, {result}")
+    text = ON_A_TIE.replace("2.0 + (x[0] >= {threshold})", f"2 * x, 3 * x, {result}")
     code, out = check(text, faulty=lambda step, x: step(x))
     assert code == 0 and "the 1 marked weak" in out
 
 
+@pytest.mark.parametrize(
+    ("result", "reason"),
+    [
+        ("None", "no array"),
+        ("x * jnp.nan, jnp.int32(1)", "weak"),
+        ("x * jnp.inf, 2 * x[:2]", "weak"),
+        ("jnp.sin(1e8 * x)", "weak"),
+        ("0 * x", "weak"),
+        ("x - 1e-7 * x, x.sum()", "weak"),
+    ],
+)
+def test_a_check_whose_outputs_could_not_fail_is_inconclusive(check, result, reason):
+    text = ON_A_TIE.replace("2.0 + (x[0] >= {threshold})", result)
+    code, out = check(text, "--batch-size", 8, faulty=lambda step, x: step(x))
+    assert code == 4 and reason in out.partition("Inconclusive")[2]
+
+
+@pytest.mark.parametrize("fill", ["zeros", "ones"])
+def test_a_batch_of_like_rows_is_inconclusive(check, fill):
+    text = POOLING.replace(".max(0)", "")
+    code, out = check(
+        text.replace("normal(batch_size, 16)", f"jnp.{fill}((batch_size, 16))"), "--batch-size", 8
+    )
+    assert code == 4 and "Every example in the batch is the same" in out
+
+
+@pytest.mark.parametrize("flags", [("--budget", "1GiB"), ("--remat", "blocks"), ("--bf16",)])
+def test_a_plan_that_changes_nothing_is_inconclusive(tmp_path, command, flags):
+    (config := tmp_path / "config.py").write_text(
+        "batch_size = 8" + ON_A_TIE.replace("(x[0] >= {threshold})", "x")
+    )
+    code, out, _ = command("check", config, *flags)
+    assert code == 4 and "leaves the step as it is" in out
+
+
 def test_noise_leaves_labels_alone(check):
-    text = ON_A_TIE.replace("2.0 + (x[0] >= {threshold})", "jnp.floor(x)").replace("full(", "arange(")
-    code, _ = check(text.replace("1.5", "dtype=float"), faulty=lambda step, x: step(x) + 1)
+    text = ON_A_TIE.replace("2.0 + (x[0] >= {threshold})", "jnp.floor(x)")
+    code, _ = check(text.replace("1.5 +", "0.0 +").replace(" / 7", ""), faulty=lambda step, x: step(x) + 1)
     assert code == 1
