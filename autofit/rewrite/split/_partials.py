@@ -31,7 +31,7 @@ COMBINE: dict[str, tuple[Any, Any]] = {
     "xor": (lax.bitwise_xor, lax.reduce_xor),
 }
 # The parameters by which a primitive names the type of its result.
-_RESULT_TYPES = ("new_dtype", "out_dtype")
+_RESULT_TYPES = ("new_dtype", "out_dtype", "preferred_element_type")
 
 
 def is_narrow(dtype: Any) -> bool:

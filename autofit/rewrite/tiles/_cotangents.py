@@ -6,13 +6,14 @@ as the scores. What follows is linear in it, and narrow at the end. So each trip
     for layer in layers:                    for layer in layers:
         total += d_scores          ->           d_table += scatter(d_scores)
     d_table = scatter(total)
+
+That work must be in the total's type or a wider one, as the trips are then added up in its type.
 """
 
 import heapq
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import lax
 
 from autofit.graph import Const, Graph, Node, Var, closure, kinds, prune, remembered
@@ -60,14 +61,19 @@ def _only_adds_to(body: Graph, start: Var, end: Var) -> bool:
 
 def _is_linear(node: Node, reached: set[Var], makers: dict[Var, Node]) -> bool:
     marked = {i for i, v in enumerate(node.inputs) if v in reached}
-    if not all(v.dtype.itemsize > 1 and jnp.issubdtype(v.dtype, jnp.floating) for v in node.outputs):
-        return False
     if node.op == "mul" or node.op in kinds.PRODUCTS:
         return len(marked) == 1
     if node.op in _ADDS:
         return all(v.shape == node.outputs[0].shape for v in node.inputs)
     linear = set(range(len(node.inputs))[LINEAR.get(node.op, slice(0))])
     return marked <= linear and all(is_zero(node.inputs[i], makers) for i in linear - marked)
+
+
+def _holds(v: Var, total: Var) -> bool:
+    """Whether a sum in the type of `v` has all the bits and the range of one in that of `total`."""
+    if not (v.is_float and total.is_float and v.dtype.itemsize > 1):
+        return False
+    return v.dtype == total.dtype or v.dtype.itemsize > total.dtype.itemsize
 
 
 def _linear_work(graph: Graph, total: Var) -> tuple[list[Node], list[Var]] | None:
@@ -79,6 +85,8 @@ def _linear_work(graph: Graph, total: Var) -> tuple[list[Node], list[Var]] | Non
         if (node := graph.nodes[heapq.heappop(waiting)]) in nodes[-1:]:
             continue
         if not node.repeatable or not _is_linear(node, wide, makers):
+            return None
+        if not all(_holds(v, total) for v in node.outputs):
             return None
         nodes.append(node)
         for v in node.outputs:
