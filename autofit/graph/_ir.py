@@ -42,6 +42,11 @@ class MeshAxis(NamedTuple):
 Sharding = tuple[MeshAxis, ...]
 
 
+@functools.cache
+def _is_float(dtype: Any) -> bool:
+    return dtype is not None and jnp.issubdtype(dtype, jnp.floating)
+
+
 class Var:
     """A value: its type, which includes its memory space, and how XLA is expected to shard it.
 
@@ -63,7 +68,7 @@ class Var:
 
     @property
     def is_float(self) -> bool:
-        return self.dtype is not None and jnp.issubdtype(self.dtype, jnp.floating)
+        return _is_float(self.dtype)
 
     @property
     def sharding(self) -> Sharding:

@@ -11,17 +11,18 @@ construction. The gradient of a maximum is one:
     mask = h == top            # the decision
 
 With `top` from one copy of `h` and `mask` from another, nothing matches, and the gradient is zero or NaN. A
-threshold taken from `top_k` or a median is a tie too. Both sides of a tie must come from one copy.
+threshold taken from `top_k` or a median is a tie too. So is `h - h.min()` on its way to a root or a logarithm
+(see `_edges.py`), where the subtraction is the decision. Both sides of a tie must come from one copy.
 
 A *choice*, such as `argmax` or `sort`, turns floats into positions. See `_choices.py`.
 
 A plain threshold, such as a ReLU's `h > 0`, is neither: only entries within a rounding of it can fall the
-other way, as they would on another device. Ties are looked for among a bounded number of cheap operations
-behind each decision. One that is hidden in an opaque call, or behind a dense product, is not seen.
+other way, as they would on another device. A tie that is hidden in an opaque call, or has a dense product
+between the value and its pick, is not seen.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -29,22 +30,14 @@ from jax import lax
 
 from autofit.graph import kinds
 from autofit.graph._choices import choices
-from autofit.graph._flow import Flow, closure, flow
-from autofit.graph._ir import BARRIER, Const, Graph, Node, Var, remembered
+from autofit.graph._edges import at_edges
+from autofit.graph._flow import closure, flow
+from autofit.graph._ir import BARRIER, Graph, Node, Var, remembered
+from autofit.graph._picks import CHEAP, Picks, Window
 from autofit.graph._prune import prune
 
-# How many values behind a decision are looked at. `h > jnp.nanmedian(h)` takes about 25.
-_WINDOW = 48
-# These give some of their operands' entries unchanged.
-_PICKS = kinds.ORDERING | kinds.EXTREMES | {"gather", "dynamic_slice", "slice", "rev", "transpose", "reduce"}
-_ELEMENTWISE_PICKS = {"max", "min", "clamp"}
 _THRESHOLDS = {"max": lax.ge_p, "min": lax.le_p}
-_MOVES = kinds.VIEWS | {"broadcast_in_dim", "convert_element_type", "select_n", "pad", "tile", "device_put"}
-_MOVES |= {"concatenate", "split", "stack", "unstack", "dynamic_update_slice", "scatter", "all_gather"}
-_MOVES |= {"take_step", "put_step", "overwrite", "transfer", "ppermute"}
-_CHEAP = kinds.ELEMENTWISE | _PICKS | _MOVES
-# Past a rounding, the last bit is gone.
-_PASSED = _CHEAP - kinds.ROUNDING
+_ARITHMETIC = {"add", "sub", "mul", "div"}
 
 
 class Tie(NamedTuple):
@@ -99,31 +92,31 @@ def isolate_ties(graph: Graph) -> Graph:
 
     Where the user wrote an expression twice, once for each side, XLA merges the two. So does this.
     """
-    if not any(map(_is_decision, graph.walk())):
-        return graph
-    same = _duplicates(graph)
-    found = {tie.decision: tie for tie in _find(graph, same) if tie.between is not None}
+    same, makers = _duplicates(graph), flow(graph).maker
+    plain = graph.expanded(lambda node: [_as_threshold(node, makers, same)])
+    found = {tie.decision: tie for tie in _find(plain, same) if tie.between is not None}
 
     def isolated(node: Node) -> list[Node]:
         if node not in found:
             return [node]
         between = tuple(n.rewired(same).replace(source=node.source) for n in found[node].between or ())
-        tie = found[node]._replace(decision=node.rewired(same), between=between)
-        return _as_threshold(tie) or tie.afresh()
+        return found[node]._replace(decision=node.rewired(same), between=between).afresh()
 
-    return prune(graph.expanded(isolated))
+    result = plain.expanded(isolated)
+    return graph if result is graph else prune(result)
 
 
-def _as_threshold(tie: Tie) -> list[Node]:
+def _as_threshold(node: Node, makers: Mapping[Var, Node], same: Mapping[Var, Var]) -> Node:
     """`x == max(x, y)`, in the gradient of every `maximum` and `clip`, is `x >= y`, which is no tie."""
-    decision = tie.decision
-    picks = [node for node in tie.between or () if node.op in _THRESHOLDS and decision.op == "eq"]
-    for pick in picks:
-        for x, y in itertools.permutations(pick.inputs):
-            if set(decision.inputs) == {x, *pick.outputs}:
-                primitive = _THRESHOLDS[pick.op]
-                return [decision.replace(op=primitive.name, primitive=primitive, inputs=[x, y])]
-    return []
+    if node.op != "eq" or not node.inputs[0].is_float:
+        return node
+    for side, top in itertools.permutations(node.rewired(same).inputs):
+        if (pick := makers.get(top)) and pick.op in _THRESHOLDS:
+            for x, y in itertools.permutations(pick.rewired(same).inputs):
+                if x is side:
+                    primitive = _THRESHOLDS[pick.op]
+                    return node.replace(op=primitive.name, primitive=primitive, inputs=[x, y])
+    return node
 
 
 def store_sources(graph: Graph) -> Graph:
@@ -144,11 +137,11 @@ def store_sources(graph: Graph) -> Graph:
     return graph.expanded(stored) if sources else graph
 
 
-def _is_decision(node: Node) -> bool:
+def _jumps(node: Node) -> bool:
     """Whether a last-bit change in a float operand can change the result by much."""
     if node.op == "convert_element_type":
         return node.inputs[0].is_float and not jnp.issubdtype(node.outputs[0].dtype, jnp.inexact)
-    return (node.op in kinds.JUMPING or node.op in kinds.PARTIAL) and node.inputs[0].is_float
+    return node.op in kinds.JUMPING and node.inputs[0].is_float
 
 
 def _duplicates(graph: Graph) -> dict[Var, Var]:
@@ -158,7 +151,7 @@ def _duplicates(graph: Graph) -> dict[Var, Var]:
     for node in graph.nodes:
         for body in node.bodies:
             same.update(_duplicates(body))
-        if node.op in _CHEAP or node.op in kinds.REDUCTIONS or node.op in kinds.PRODUCTS:
+        if node.op in CHEAP or node.op in kinds.REDUCTIONS or node.op in kinds.PRODUCTS:
             operands = tuple(same.get(v, v).identity for v in node.inputs)
             earlier = first.setdefault((node.op, operands, *node.params.items()), node)
             same.update(zip(node.outputs, earlier.outputs) if earlier is not node else ())
@@ -166,104 +159,25 @@ def _duplicates(graph: Graph) -> dict[Var, Var]:
 
 
 def _find(graph: Graph, same: Mapping[Var, Var]) -> Iterator[Tie]:
-    decisions = list(filter(_is_decision, graph.walk()))
-    order = {node: i for i, node in enumerate(graph.walk())} if decisions else {}
-    for decision in decisions:
-        window = _Window(flow(graph), same, decision)
-        if (sources := window.sources()) and not window.is_clear_of_the_jump(decision, sources):
-            values = window.values_from(sources)
-            steps = [v for v in values if not values.isdisjoint(window.operands[v])]
-            nodes = {window.maker.get(v) for v in steps}
-            between = None if None in nodes else tuple(sorted(filter(None, nodes), key=order.__getitem__))
-            yield Tie(decision, frozenset(values.difference(steps)), frozenset(values), between)
+    picks, order = Picks(graph, same), {node: i for i, node in enumerate(graph.walk())}
+    windows = {node: picks.window(node) for node in order if _jumps(node)}
+    # Beyond what a comparison's own search covers, a value that meets its pick is assumed to be tied there.
+    unsettled = [v for window in windows.values() if window.is_partial for v in window.sides]
+    beyond = (picks.maker.get(v) for v in closure(unsettled, picks.operands))
+    assumed = {node for node in beyond if node and node.op in _ARITHMETIC and node in picks.meetings}
+    for node in assumed | at_edges(graph):
+        # The sweep takes no sum or broadcast for a pick. Those count in a difference, and not in a norm.
+        if len(picks.floats(node.inputs)) > 1 and (node.op == "sub" or node in picks.meetings):
+            windows[node] = picks.window(node)
+    for decision in sorted(windows, key=order.__getitem__):
+        window = windows[decision]
+        if window.sources and not (_jumps(decision) and window.is_clear_of_the_jump()):
+            yield _tie(decision, window, order)
 
 
-class _Window:
-    """The floats that lie a few cheap operations behind one decision.
-
-    Attributes:
-      sides: What the decision reads.
-      operands: For each value in the window, those that it is made from.
-    """
-
-    def __init__(self, flat: Flow, same: Mapping[Var, Var], decision: Node) -> None:
-        self.flat, self.same, self.maker = flat, same, flat.maker
-        self.sides = self._floats(decision.inputs)
-        # A sum with a one-hot vector picks an entry. Further back it is far more often a masked mean.
-        self.direct = self._near(lambda node: node.op in _MOVES)
-        near = self._near(lambda node: node.op in _PASSED or self._is_pick(node))
-        self.operands = {v: [u for u in found if u in near] for v, found in near.items()}
-
-    def _floats(self, values: Iterable[Var]) -> list[Var]:
-        return [self.same.get(v, v) for v in values if v.is_float and not isinstance(v, Const)]
-
-    def _near(self, passes: Callable[[Node], bool]) -> dict[Var, Sequence[Var]]:
-        found: dict[Var, Sequence[Var]] = {}
-
-        def operands(v: Var) -> Sequence[Var]:
-            if len(found) >= _WINDOW:
-                return ()
-            if node := self.maker.get(v):
-                found[v] = self._floats(itertools.islice(node.inputs, _WINDOW)) if passes(node) else ()
-            else:
-                found[v] = self._floats(k.source for k in self.flat.into.get(v, ()) if not k.feedback)
-            return found[v]
-
-        closure(self.sides, operands)
-        return found
-
-    def _is_pick(self, node: Node) -> bool:
-        if node.op in _PICKS or node.op in _ELEMENTWISE_PICKS:
-            return True
-        if node.op == "dot_general" and not any(map(self._is_mask, node.inputs)):
-            return False
-        if node.op == "reduce_sum" and (summed := self.maker.get(node.inputs[0])) and summed.op == "exp":
-            return False  # A softmax's sum, whose sign the gradient of `logsumexp` may test.
-        return node.op in ("reduce_sum", "dot_general", "broadcast_in_dim") and node.outputs[0] in self.direct
-
-    def _is_mask(self, v: Var) -> bool:
-        while (node := self.maker.get(v)) and node.op in _MOVES and len(node.inputs) == 1:
-            (v,) = node.inputs
-        return v.dtype == bool
-
-    def is_clear_of_the_jump(self, decision: Node, sources: set[Var]) -> bool:
-        """Whether the picked entry lands elsewhere, as in `h > 0.9 * h.max()` or `sqrt(exp(...))`."""
-        makers = [self.maker.get(v) for v in self.direct]
-        arithmetic = [
-            node for node in makers if node and node.op in kinds.ELEMENTWISE and node.op not in _MOVES
-        ]
-        if decision.op in kinds.PARTIAL:
-            return not any(node.op in ("add", "sub", "div") for node in arithmetic)
-        arithmetic = [node for node in arithmetic if node.outputs[0] not in sources]
-        if len(self.sides) == 1 or len(arithmetic) != 1:
-            return False
-        scaled = [self.maker.get(v) for v in arithmetic[0].inputs]
-        if any(node and node.op == "add" for node in scaled):  # The mean of two picks, as in a median.
-            return False
-        factors = [v.value for v in arithmetic[0].inputs if isinstance(v, Const) and v.is_literal]
-        return arithmetic[0].op in ("mul", "div") and any(abs(factor) != 1 for factor in factors)
-
-    def sources(self) -> set[Var]:
-        """The nearest values that reach the decision both through a pick and past it."""
-        found: set[Var] = set()
-        picks = (node for v in self.operands if (node := self.maker.get(v)) and self._is_pick(node))
-        for pick in dict.fromkeys(picks):
-            found.update(self._sources_behind(pick))
-        return found
-
-    def _sources_behind(self, pick: Node) -> list[Var]:
-        past = closure(self.sides, lambda v: () if v in pick.outputs else self.operands.get(v, ()))
-        level = [u for v in pick.outputs for u in self.operands.get(v, ())]
-        seen = set(level)
-        while level:
-            if found := [v for v in level if v in past]:
-                return found
-            if pick.op in _ELEMENTWISE_PICKS:  # `max(a + c, b + c)` holds no entry of `c`.
-                level = [v for v in level if v not in self.maker or self.maker[v].op in _MOVES]
-            level = [u for v in level for u in self.operands[v] if u not in seen]
-            seen.update(level)
-        return []
-
-    def values_from(self, sources: set[Var]) -> set[Var]:
-        """`sources`, and the values in the window that follow from them."""
-        return set(closure(sources, lambda v: (u for u, operands in self.operands.items() if v in operands)))
+def _tie(decision: Node, window: Window, order: Mapping[Node, int]) -> Tie:
+    values = window.tied_values()
+    steps = [v for v in values if not values.isdisjoint(window.operands[v])]
+    nodes = {window.maker.get(v) for v in steps}
+    between = None if None in nodes else tuple(sorted(filter(None, nodes), key=order.__getitem__))
+    return Tie(decision, frozenset(values.difference(steps)), frozenset(values), between)

@@ -41,7 +41,5 @@ EXTREMES = frozenset(
 ROUNDING = frozenset({"floor", "ceil", "round"})
 # These jump at some operand. So does `round`, but halfway between the values that scaling aims an extreme at.
 JUMPING = _names("eq ne lt le gt ge eq_to lt_to le_to sign rem floor ceil")
-# These give NaN just past an operand at which they are finite.
-PARTIAL = frozenset({"sqrt", "acos", "asin", "acosh"})
 PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
 LIGHT = VIEWS | FUSIBLE | REDUCTIONS

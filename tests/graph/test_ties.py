@@ -10,7 +10,9 @@ import itertools
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import models
 import numpy as np
+import optax
 import programs
 import pytest
 from helpers import assert_same, compiled_bytes, count, normal, run
@@ -59,6 +61,17 @@ def looped_max(h):
     return lax.scan(lambda top, column: (jnp.maximum(top, column), None), h[:, 0], h.T)[0][:, None]
 
 
+def above_least(h, axis):
+    return h - lax.stop_gradient(h.min(axis, keepdims=True))
+
+
+def far(x):
+    """More operations than the first search for a tie covers."""
+    for _ in range(50):
+        x = -x
+    return x
+
+
 # Each gives something of its operand's shape, and holds a tie.
 TIES = {
     "row maximum": lambda h: h + h.max(1, keepdims=True),
@@ -77,6 +90,7 @@ TIES = {
     "rounded from its maximum": lambda h: (
         h * jnp.floor(1 + (h - lax.stop_gradient(h.max(1))[:, None])).clip(0)
     ),
+    "root of a shift": lambda h: above_least(h, 0) ** 1.5,
     "segment maximum": lambda h: h + segment_max(h),
     "custom rule": lambda h: h + custom_max(h),
     "maximum from a loop": lambda h: h * (h == lax.stop_gradient(looped_max(h))),
@@ -88,6 +102,7 @@ if jax.__version_info__ >= (0, 12):  # Before, XLA multiplies by a reciprocal, a
     TIES["scaled to its maximum"] = lambda h: h * jnp.floor(h / lax.stop_gradient(h.max(1)[:, None])).clip(0)
 ACROSS_ROWS = {
     "batch minimum",
+    "root of a shift",
     "overall maximum",
     "median of the batch",
     "segment maximum",
@@ -124,6 +139,77 @@ def test_both_sides_of_a_tie_come_from_one_copy(name, looped):
     drifting = jax.jit(lambda *flat: [Drifting().graph(g, flat) for g in (traced, *graphs)])
     want, *results = drifting(*jax.tree.leaves(args))
     assert max(error(want, got) for got in results) < 1e-4
+
+
+# Each takes what is zero by construction to the edge of a function's domain.
+EDGES = {
+    "log": lambda u: jnp.log(u + 1e-9),
+    "log1p": lambda u: jnp.log1p(-jnp.exp(-u)),
+    "rsqrt": lambda u: lax.rsqrt(u + 1e-12),
+    "reciprocal": lambda u: 1e-8 / (u + 1e-9),
+    "negative power": lambda u: (1e7 * u + 0.25) ** -2,
+    "asin": lambda u: jnp.arcsin(1 - u / 2),
+    "acos": lambda u: jnp.arccos(jnp.exp(-u)),
+    "acosh": lambda u: jnp.arccosh(1 + u),
+    "atanh": lambda u: jnp.arctanh(1 - u / 2),
+    "erf_inv": lambda u: lax.erf_inv(1 - u / 2),
+    "lgamma": lambda u: lax.lgamma(u + 1e-9),
+    "far downstream": lambda u: jnp.sqrt(far(u)),
+    "past a product": lambda u: jnp.sqrt(u @ jnp.eye(16)),
+    "past a loop": lambda u: jnp.sqrt(lax.scan(lambda u, _: (u / 2, None), u, length=2)[0]),
+}
+
+
+AT_THE_MINIMUM = {name: lambda h, f=f: f(above_least(h, 0)) for name, f in EDGES.items()} | {
+    "compared far downstream": lambda h: far(above_least(h, 0)) == 0,
+    "minimum from far away": lambda h: h == far(h.min(0)),
+    "shifted far from its minimum": lambda h: jnp.sqrt(far(h) - far(h.min(0))),
+}
+
+
+@pytest.mark.parametrize("name", AT_THE_MINIMUM)
+def test_the_least_entry_lands_exactly_on_an_edge(name):
+    def loss(w, x):
+        h = jnp.sin(x @ w)
+        curve = jnp.tanh(AT_THE_MINIMUM[name](lax.stop_gradient(h)) / 16)
+        return jnp.mean((h * curve) ** 2)
+
+    args = normal(4, 16), normal(16, 4, seed=1)
+    traced = graph.trace(jax.grad(loss), *args)
+    split = rewrite(traced, Plan(4))
+    assert count(split, "scan") >= 2
+    want, got = jax.jit(lambda *flat: [Drifting().graph(g, flat) for g in (traced, split)])(*args)
+    assert error(want, got) < 1e-4
+
+
+def test_a_probability_is_tied_where_it_must_not_pass_one():
+    step, args = model(lambda h: (1 - jax.nn.softmax(h)) ** 1.5, looped=False, depth=1)
+    assert [node.op for node in graph.ties(graph.trace(step, *args))] == ["sub"]
+
+
+@pytest.mark.parametrize("optimizer", [optax.adamw, optax.adafactor, optax.adamax])
+def test_a_transformer_holds_no_tie(optimizer):
+    net, tokens, optimizer = models.Transformer(), np.zeros((2, 8), np.int32), optimizer(1e-3)
+
+    def step(params, state):
+        grads = jax.grad(lambda p: jax.nn.log_softmax(net.apply(p, tokens))[..., 0].mean())(params)
+        return optimizer.update(grads, state, params)
+
+    params = jax.eval_shape(net.init, jax.random.key(0), tokens)
+    assert not graph.ties(graph.trace(step, params, jax.eval_shape(optimizer.init, params)))
+
+
+def test_the_ties_of_an_iteration_do_not_take_in_those_before():
+    def loss(w, h):
+        for _ in range(12):
+            h = jnp.clip(h * w[0] + jnp.tanh(h @ w), -3, 3)
+            h -= h.max(1, keepdims=True) / 8
+        return h.sum()
+
+    traced = graph.trace(jax.grad(loss), normal(4, 4), normal(8, 4))
+    isolated = graph.Program.of(traced).graph
+    assert 0 < max(len(tie.values) for tie in graph.ties(isolated).values()) < 12
+    assert len(isolated.nodes) < 2 * len(traced.nodes)
 
 
 def test_an_expression_that_is_written_twice_is_one_value():
@@ -207,7 +293,6 @@ def test_a_branch_with_a_choice_inside_is_repeated_whole(setting):
 
 def test_xla_makes_no_second_copy_of_a_ties_source():
     """It would fuse the value into the reduction and into the comparison, and round each in its own way."""
-    jax.config.update("jax_disable_most_optimizations", False)
     program = programs.Program((programs.Layer("dense"),), "pooled", "saliency", ties=True)
     step, args = jax.jit(build(program, [])), (*arrays(program, 1), *NUMBERS)
 
@@ -230,7 +315,6 @@ class PointNet(nn.Module):
 
 @pytest.mark.parametrize("rows", [4096, 4099])
 def test_a_maximum_over_the_batch_is_split_without_holding_it(rows):
-    jax.config.update("jax_disable_most_optimizations", False)
     net, x = PointNet(jnp.float32), normal(rows, 3)
     x[rows // 2 :] = x[: rows - rows // 2]  # Equal points share the gradient, across slices too.
     step = jax.jit(jax.grad(lambda p, x: jnp.mean(net.apply(p, x) ** 2)))
@@ -251,7 +335,6 @@ def test_equal_rows_in_different_slices_share_a_maximums_gradient():
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("axis_type", [None, jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_a_maximum_over_the_batch_compiled_whole(dtype, axis_type):
-    jax.config.update("jax_disable_most_optimizations", False)
 
     def loss(p, x):
         return jnp.mean((((x @ p[0]) * p[1] + 0.3 * p[1]).max(0) @ p[2]).astype(jnp.float32) ** 2)

@@ -49,7 +49,7 @@ class Narrower:
     def single_source(self, v: Var, node: Node) -> Var | None:
         """The one stored value that `v` is a cheap function of, as an activation is of its product."""
         policy = self.policy
-        is_cheap = node.op in kinds.ELEMENTWISE or node.op in kinds.VIEWS
+        is_cheap = (node.op in kinds.ELEMENTWISE or node.op in kinds.VIEWS) and node not in policy.ties
         if policy.phases[node] is not Phase.FORWARD or not is_cheap or v in policy.once:
             return None
         if any(n in policy.products and policy.phases[n] is Phase.BACKWARD for n in self.consumers[v]):

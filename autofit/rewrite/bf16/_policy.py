@@ -5,7 +5,20 @@ from collections.abc import Iterable, Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from autofit.graph import BARRIER, Graph, Node, Phase, Var, flow, kinds, phase, restrict, roles, single_copies
+from autofit.graph import (
+    BARRIER,
+    Graph,
+    Node,
+    Phase,
+    Var,
+    flow,
+    kinds,
+    phase,
+    restrict,
+    roles,
+    single_copies,
+    ties,
+)
 
 WIDE, NARROW = np.dtype(np.float32), np.dtype(jnp.bfloat16)
 _SENSITIVE = {"eq", "ne", "exp", "exp2", "log", "log1p", "rsqrt"}
@@ -50,13 +63,14 @@ class Policy:
       operands: The values that reach one. A weight's gradient does not.
       protected: What goes into a product that is left alone, or an operation that rounding breaks.
       once: The values that may not be made a second time.
+      ties: The decisions whose sides may not be rounded apart.
     """
 
     def __init__(self, graph: Graph) -> None:
         self.phases, self._update = roles(graph).phases, roles(graph).update
         self.entered: set[Node] = set()
         self.products: set[Node] = set()
-        self.once = single_copies(graph)
+        self.once, self.ties = single_copies(graph), ties(graph)
         left_alone = [v for product in self._find_products(graph) for v in product.inputs]
         flat, products = flow(graph), self.products
         self.operands = flat.upstream(
@@ -114,7 +128,9 @@ class Policy:
         """
         if not self._is_backward_arithmetic(node):
             return ()
-        return node.inputs if node.op in _SENSITIVE else node.inputs[1:] if node.op == "div" else ()
+        if node.op in _SENSITIVE or node in self.ties:
+            return node.inputs
+        return node.inputs[1:] if node.op == "div" else ()
 
     def _protected_operands(self, node: Node) -> Sequence[Var]:
         moves = node.op == "broadcast_in_dim" or node.op in kinds.VIEWS
