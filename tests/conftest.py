@@ -15,10 +15,17 @@ def cache_dir(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def quick_compiles():
-    """Skips LLVM's optimisations, which are most of a tiny step's compile and change no buffer."""
+def quick_compiles(request):
+    """Skips LLVM's optimisations, which change no buffer, in the modules that compare no values.
+
+    They contract multiplies and adds. Without them two copies of a value round alike, which hides faults.
+    """
+    is_of_rewrites = not {"graph", "rewrite"}.isdisjoint(
+        request.path.relative_to(request.config.rootpath).parts
+    )
+    compares_values = is_of_rewrites or hasattr(request.module, "assert_same")
     before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_disable_most_optimizations", not compares_values)
     yield
     jax.config.update("jax_disable_most_optimizations", before)
 

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from programs._kinked import KINKED, features
+from programs._kinked import EDGES, KINKED, features
 from programs._narrow import METRICS, NARROW
 from programs._nests import NESTS
 from programs._program import WEIGHTS, WIDE, Program, Scope
 from programs._smooth import DRAWING, SMOOTH
 from programs._wide import WIDE_LAYERS
 
-_LEAVES = SMOOTH | KINKED | WIDE_LAYERS | {name: layer for name, (layer, _) in NARROW.items()}
+_LEAVES = SMOOTH | KINKED | EDGES | WIDE_LAYERS | {name: layer for name, (layer, _) in NARROW.items()}
 # The step's last arguments: `gain`, `zero` and `count`.
 NUMBERS = 0.9, 0.0, 3
 

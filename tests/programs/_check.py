@@ -11,7 +11,7 @@ import autofit
 from autofit.rewrite import offloads
 from programs import _jaxprs
 from programs._build import NUMBERS, arrays, build
-from programs._narrow import NARROW
+from programs._narrow import ROUNDED_TO
 from programs._oracle import Observation, judge
 from programs._program import Program
 
@@ -71,11 +71,12 @@ def check(program: Program, plans: list[autofit.Plan]) -> list[Outcome]:
                 raise
             outcomes.append(Outcome(refused=True))
             continue
+        _jaxprs.assert_no_sum_is_narrower(original, rewritten)
         excuses = set()
         for seed in range(_INPUTS):
             got = _observe(applied, log, program, seed)
             excuses |= judge(program, plan, got, functools.partial(_observe, untouched, log, program, seed))
-        if plan.bf16 and program.names().isdisjoint(NARROW) and not _has_bf16_metric(program):
+        if plan.bf16 and program.names().isdisjoint(ROUNDED_TO) and not _has_bf16_metric(program):
             _jaxprs.assert_only_storage_is_narrow(rewritten)
         rest = plan.replace(remat=None)
         if rest == autofit.Plan():

@@ -6,7 +6,7 @@ from autofit import Plan
 from autofit.rewrite.offload import KINDS as STATE
 from autofit.rewrite.tiles import KINDS
 from programs._build import LOSSES, OPTIMIZERS, STEPS
-from programs._kinked import KINKED
+from programs._kinked import EDGES, KINKED
 from programs._narrow import METRICS, NARROW
 from programs._nests import NESTS
 from programs._program import SHAPES, WEIGHTS, Layer, Program
@@ -15,7 +15,7 @@ from programs._wide import WIDE_LAYERS
 
 _REMATS = (0.8, 0.5, 0.25, "max", "max", "max", "blocks", "elementwise")
 _REMATS += ("dots_saveable", "dots_with_no_batch_dims_saveable", "everything_saveable")
-_TILED_SHARE, _STATEFUL_SHARE = 0.15, 0.25
+_TILED_SHARE, _STATEFUL_SHARE = 0.2, 0.25
 _RESIDUALS = ("all", "products", "inputs")
 # What may not go inside what: a third derivative is slow to compile, and long loops of much work to run.
 # JAX has no second derivative for pooling.
@@ -26,6 +26,8 @@ _EXCLUDES = {
     "traced fori": {"backward callback", "ref"},
     "scan time": {"scan time", "attention", "wide hidden", "best match", "sort", "convolution"},
 }
+_EXCLUDES["scan time"].add("cast around a loop")
+_EXCLUDES["cast around a loop"] = _EXCLUDES["scan time"]
 
 
 def _layer(rng, depth, excluded):
@@ -34,7 +36,7 @@ def _layer(rng, depth, excluded):
         excluded = excluded | _EXCLUDES.get(name, set())
         inside = tuple(_layer(rng, depth + 1, excluded) for _ in range(rng.choice((1, 1, 1, 2))))
         return Layer(name, rng.randrange(16), inside)
-    (kind,) = rng.choices((SMOOTH, KINKED, NARROW), (8, 11, 1))
+    (kind,) = rng.choices((SMOOTH, KINKED, EDGES, NARROW), (8, 9, 3, 1))
     return Layer(rng.choice([name for name in kind if name not in excluded]), rng.randrange(WEIGHTS))
 
 
@@ -64,7 +66,7 @@ def _with_tiles(rng, program, plans):
     """A wide layer takes the last one's place, at times inside a loop or branch, and the plans tile it."""
     layer = Layer(rng.choice([*WIDE_LAYERS, "attention", "wide hidden"]), rng.randrange(WEIGHTS))
     if rng.random() < 0.4:
-        excluded = {"scan time", "inner gradient"}
+        excluded = {"scan time", "cast around a loop", "inner gradient"}
         layer = Layer(
             rng.choice([name for name in NESTS if name not in excluded]), rng.randrange(16), (layer,)
         )

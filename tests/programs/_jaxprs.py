@@ -13,6 +13,7 @@ from programs._program import WEIGHTS
 
 CHANGES = ("split", "bf16", "remat", "tiles", "in place", "offload")
 _PRODUCTS = {"dot_general", "conv_general_dilated"}
+_SUMS = {"reduce_sum", "cumsum", "scatter-add", "psum", "psum_invariant"}
 _MOVING = {"reshape", "squeeze", "transpose", "broadcast_in_dim", "copy", "empty", "empty2", "concatenate"}
 _MOVING |= {
     "slice",
@@ -101,6 +102,33 @@ def changes(untouched, without_remat, rewritten, slice_rows) -> set[str]:
         any(map(_is_on_host, (v for eqn, _ in _equations(rewritten) for v in (*eqn.invars, *eqn.outvars)))),
     )
     return {name for name, happened in zip(CHANGES, done, strict=True) if happened}
+
+
+def _narrow_sums(jaxpr):
+    """The narrow types that it adds up in: along an axis, over devices, by scattering or in a carry."""
+    found = set()
+    for eqn, _ in _equations(jaxpr):
+        sums = eqn.outvars if eqn.primitive.name in _SUMS else []
+        if eqn.primitive.name in ("scan", "while"):
+            sums = [v for body in jaxprs_in_params(eqn.params) for v in _running_sums(body)]
+        found.update(v.aval.dtype for v in sums if jnp.issubdtype(v.aval.dtype, jnp.floating))
+    return {dtype for dtype in found if dtype.itemsize < 4}
+
+
+def _running_sums(body):
+    """The results of a loop's body that are one of its inputs with terms added."""
+    sums = set(map(id, body.invars))
+    for eqn in body.eqns:
+        if eqn.primitive.name in ("add", "add_any") and not sums.isdisjoint(map(id, eqn.invars)):
+            sums.update(map(id, eqn.outvars))
+    sums.difference_update(map(id, body.invars))
+    return [v for v in body.outvars if id(v) in sums]
+
+
+def assert_no_sum_is_narrower(untouched, rewritten):
+    """A narrow sum of few terms is within the tolerance, so values alone would not show it."""
+    added = _narrow_sums(rewritten) - _narrow_sums(untouched)
+    assert not added, f"The plan adds up in {added.pop()}, and the untouched step does not."
 
 
 def assert_only_storage_is_narrow(jaxpr):

@@ -1,4 +1,4 @@
-"""Layers whose results or gradients jump.
+"""Layers whose results or gradients jump, or that reach the edge of a function's domain.
 
 Each acts on a value that is cheap to compute again, and whose last bit depends on how XLA fuses it. A rewrite
 that joins two copies of that value, such as a maximum of one with a comparison on the other, goes wrong.
@@ -101,10 +101,38 @@ _OF_FEATURES = {
 }
 
 
+def _shifted(curve, axis):
+    """The least entry lands on the edge of the curve's domain, where the slope may be infinite."""
+
+    def layer(z):
+        frozen = lax.stop_gradient(z)
+        return z / 2 + z * jnp.tanh(curve(frozen - frozen.min(axis, keepdims=True)) / 16) / 2
+
+    return layer
+
+
+_CURVES = {
+    "log": lambda u: jnp.log(u + 1e-9),
+    "root": lambda u: 16 * jnp.sqrt(2 * jnp.tanh(u)),
+    "reciprocal": lambda u: 1e-8 / (u + 1e-9) + lax.rsqrt(1 + u),
+    "lgamma": lambda u: lax.lgamma(u + 1e-9),
+    "acosh": lambda u: 4 * jnp.arccosh(1 + 64 * u),
+}
+_AT_EDGES = {
+    f"{name} above the {least} minimum": _shifted(curve, axis)
+    for name, curve in _CURVES.items()
+    for axis, least in enumerate(("batch", "row"))
+} | {
+    "power above the batch minimum": lambda z: (z - lax.stop_gradient(z.min(0))) ** 1.5 / 8 - 1,
+    "power below the row maximum": lambda z: (z.max(1, keepdims=True) - z) ** 1.5 / 8 - 1,
+}
+
+
 def _on_features(f):
     return lambda h, w, scope: f(features(h, w))
 
 
+EDGES = {name: _on_features(f) for name, f in _AT_EDGES.items()}
 KINKED = {name: _on_features(f) for name, f in _OF_FEATURES.items()} | {
     "best match": lambda h, w, scope: h / 2 + (h @ w @ scope.up * (1 + scope.up[0]) + 0.3).max(1)[:, None] / 8
 }

@@ -33,6 +33,12 @@ NARROW = {
     "f16 amax scaling": (_in_type(jnp.float16, lambda z: 3 * z / jnp.abs(z).max()), jnp.float16),
     "int8 dense": (_int8_dense, jnp.float16),
 }
+# The same for every layer that has a narrow type in it.
+ROUNDED_TO = {name: dtype for name, (_, dtype) in NARROW.items()} | {
+    "cast around a loop": jnp.bfloat16,
+    "bf16 recurrence": jnp.bfloat16,
+    "f16 recurrence": jnp.float16,
+}
 
 
 def _first_half(z):

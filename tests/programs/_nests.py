@@ -34,6 +34,12 @@ def _scan_time(inside, choice, h, scope):
     return h + (path[1] * jax.random.uniform(keys[2]) / count if choice & 2 else 0)
 
 
+def _cast_around(inside, choice, h, scope):
+    """The weights are stored in bfloat16, and a loop adds up their gradients in float32."""
+    weights = [w.astype(jnp.bfloat16).astype(w.dtype) for w in scope.weights]
+    return _scan_time(inside, choice, h, dataclasses.replace(scope, weights=weights))
+
+
 def _scan_twice(inside, choice, h, scope):
     """A second loop reads what the first stacks, as a backward pass would."""
     _, path = lax.scan(lambda h, _: (h := inside(h, scope), h), h, length=4, reverse=bool(choice & 1))
@@ -80,6 +86,7 @@ NESTS = {
     ),
     "scan layers": _scan_layers,
     "scan time": _scan_time,
+    "cast around a loop": _cast_around,
     "scan twice": _scan_twice,
     "cond": _cond,
     "switch": _switch,

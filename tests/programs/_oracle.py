@@ -18,8 +18,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from programs._kinked import KINKED
-from programs._narrow import NARROW
+from programs._kinked import EDGES, KINKED
+from programs._narrow import ROUNDED_TO
 
 EXCUSES = ("sensitive", "miscompiled")
 # The share of an array's largest entry that any entry may be off by, and what is too small to matter.
@@ -85,9 +85,9 @@ class _Standard(NamedTuple):
 
 def _standard(program, plan):
     names = program.names()
-    precision = max((float(jnp.finfo(NARROW[name][1]).eps) for name in names & set(NARROW)), default=0)
+    precision = max((float(jnp.finfo(ROUNDED_TO[name]).eps) for name in names & set(ROUNDED_TO)), default=0)
     if plan.bf16:
-        kinked = program.loss in ("pooled", "best logit") or not names.isdisjoint({*KINKED, "wide maximum"})
+        kinked = program.loss in ("pooled", "best logit") or names & {*KINKED, *EDGES, "wide maximum"}
         return _Standard(_normwise(_KINKED_BF16_PLAN if kinked else _BF16_PLAN), 2.0**-8)
     if precision:
         return _Standard(_normwise(_NARROW_ROUNDINGS * precision), precision / 2)

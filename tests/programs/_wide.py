@@ -6,6 +6,8 @@ from jax import lax
 
 # Masked keys are skipped from this length up.
 _LENGTH = 1024
+# A square weight of this size is wide.
+_STATE = 512
 
 
 def _kernel(h, w, scope):
@@ -40,11 +42,42 @@ def _pooled(h, w, scope):
     return h / 2 + jnp.tanh(h @ w @ scope.up / 4).max(1, keepdims=True) / 2
 
 
-def _masked(visible):
+def _recurrence(dtype):
+    """A wide weight is made in `dtype`, and a loop adds up its cotangent in float32."""
+
+    def layer(h, w, scope):
+        factor = jnp.resize(w, (_STATE, 4)).astype(dtype)
+        weight = (factor @ factor[::-1].T).astype(h.dtype) / 8
+        forces = 1 + jnp.resize(h, (len(h), _STATE)) / 4
+        _, states = lax.scan(lambda c, x: (jnp.tanh(c @ weight + x),) * 2, forces[0], forces)
+        return _gated(h / 2 + states[:, : len(w)], w, scope)
+
+    return layer
+
+
+def _products(x, is_token):
+    return x @ x.T / 4
+
+
+def _products_with_padding(x, is_token):
+    """The padding is one more column of the keys."""
+    return jnp.c_[x / 4, jnp.ones(_LENGTH)] @ jnp.c_[x, jnp.where(is_token, 0, -1e30)].T
+
+
+def _same_segment(back, is_token):
+    """Padding belongs to no segment."""
+    segments = jnp.cumsum(is_token) // 300
+    return (back >= 0) & (segments[:, None] == segments) & is_token[:, None] & is_token
+
+
+def _masked(visible, products=_products):
+    """Only at run time is it known which tokens are padding. Their rows may see no key at all."""
+
     def attention(h, w, scope):
         x = (h @ w).ravel()[: 4 * _LENGTH].reshape(_LENGTH, 4)
         positions = jnp.arange(_LENGTH)
-        scores = jnp.where(visible(positions[:, None] - positions), x @ x.T / 4, -1e30)
+        is_token = positions >= jnp.where(w[0, 0] > 0, 100, 300)
+        scores = jnp.where(visible(positions[:, None] - positions, is_token), products(x, is_token), -1e30)
         mixed = (jax.nn.softmax(scores) @ jnp.tanh(x)).ravel()
         return h / 2 + jnp.pad(mixed, (0, h.size - mixed.size)).reshape(h.shape)
 
@@ -57,6 +90,11 @@ WIDE_LAYERS = {
     "logits": _logits,
     "gated": _gated,
     "wide maximum": _pooled,
-    "causal attention": _masked(lambda back: back >= 0),
-    "windowed attention": _masked(lambda back: (back >= 0) & (back < 130)),
+    "causal attention": _masked(lambda back, _: back >= 0),
+    "windowed attention": _masked(lambda back, _: (back >= 0) & (back < 130)),
+    "left padding": _masked(lambda back, is_token: (back >= 0) & is_token),
+    "padding in the product": _masked(lambda back, _: back >= 0, _products_with_padding),
+    "segments": _masked(_same_segment),
+    "bf16 recurrence": _recurrence(jnp.bfloat16),
+    "f16 recurrence": _recurrence(jnp.float16),
 }

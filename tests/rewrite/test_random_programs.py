@@ -7,16 +7,12 @@ import jax.numpy as jnp
 import programs
 import pytest
 from programs import Layer, Outcome, Program
+from programs._jaxprs import assert_no_sum_is_narrower
 
 import autofit
 from autofit import Plan
 
 SPLIT = Plan(microbatches=3)
-
-
-@pytest.fixture(autouse=True)
-def quick_compiles():
-    """Overrides the shortcut: without LLVM's optimisations, two copies of a value round alike."""
 
 
 @pytest.fixture
@@ -55,6 +51,22 @@ def test_every_combination_of_rewrites_happens_and_keeps_its_promise():
 def test_tiles_happen_and_keep_their_promise():
     (outcome,) = programs.check(Program((Layer("wide maximum"),)), [Plan(tiles={"hidden layers": 3})])
     assert outcome == Outcome(changes={"tiles"})
+
+
+def test_a_loops_float32_sum_does_not_follow_a_cast_into_bfloat16():
+    (outcome,) = programs.check(Program((Layer("bf16 recurrence"),)), [Plan(tiles={"hidden layers": 3})])
+    assert "tiles" in outcome.changes and not outcome.excuses
+
+
+def test_a_narrower_sum_is_a_fault_however_short():
+    def total(dtype):
+        def add_up(xs):
+            return jax.lax.scan(lambda total, x: (total + x.astype(dtype), None), dtype(0), xs)[0]
+
+        return jax.make_jaxpr(add_up)(jnp.ones(2)).jaxpr
+
+    with pytest.raises(AssertionError, match="adds up in bfloat16"):
+        assert_no_sum_is_narrower(total(jnp.float32), total(jnp.bfloat16))
 
 
 def test_a_maximum_over_the_batch_keeps_its_gradient():

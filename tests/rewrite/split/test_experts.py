@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from helpers import assert_same, count, evaluate, normal
 from jax import lax
-from test_split import quick_jit
 from test_split_rules import X, Y, check, only, tilings
 
 from autofit import graph
@@ -115,9 +114,7 @@ def step_of(model):
 
 def assert_equals_step(rewritten, step, args):
     flat = jax.tree.leaves(args)
-    assert_same(
-        jax.tree.leaves(quick_jit(step)(*args)), quick_jit(lambda *xs: evaluate(rewritten, xs))(*flat)
-    )
+    assert_same(jax.tree.leaves(jax.jit(step)(*args)), jax.jit(lambda *xs: evaluate(rewritten, xs))(*flat))
 
 
 def assert_split_by_token(step, args, slices=4):

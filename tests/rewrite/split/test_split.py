@@ -21,12 +21,11 @@ B, D, H = 14, 4, 32
 PARAMS = {"a": normal(D, H) / 2, "b": normal(H, D, seed=1) / 5}
 X, LABELS = normal(B, D, seed=2), np.arange(B, dtype=np.int32) * 3 % D
 MASK = (np.arange(B) % 3 > 0) * (np.arange(B) > 5) * np.float32(1)
-quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def both_results(old, new, *args):
     """The outputs of two graphs, from one compile."""
-    run = quick_jit(lambda *flat: [evaluate(g, flat) for g in (old, new)])
+    run = jax.jit(lambda *flat: [evaluate(g, flat) for g in (old, new)])
     return run(*jax.tree.leaves(args))
 
 

@@ -46,9 +46,8 @@ def in_loops(text):
 
 def split(step, *args, slices=5):
     """Checks the values and their shardings, and returns the compiled code."""
-    quick = {"xla_backend_optimization_level": 0}
-    compiled = autofit.apply(step, Plan(microbatches=slices)).lower(*args).compile(quick)
-    want, got = step.lower(*args).compile(quick)(*args), compiled(*args)
+    compiled = autofit.apply(step, Plan(microbatches=slices)).lower(*args).compile()
+    want, got = step.lower(*args).compile()(*args), compiled(*args)
     assert_same(want, got)
     for a, b in zip(jax.tree.leaves(want), jax.tree.leaves(got)):
         assert a.sharding.is_equivalent_to(b.sharding, a.ndim), (a.shape, a.sharding, b.sharding)

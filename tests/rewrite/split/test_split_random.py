@@ -6,7 +6,7 @@ import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
-from helpers import assert_same, normal
+from helpers import assert_same, count, normal
 from hypothesis import strategies as st
 from jax import lax
 from test_split import both_results, product_flops
@@ -108,16 +108,23 @@ def test_row_wise_losses_are_always_split(layers, end, shape, slices):
     assert any(node.op == "scan" and product_flops(node.body) for node in new.nodes)
 
 
-@hypothesis.seed(0)
-@SETTINGS
-@hypothesis.given(
-    st.tuples(some(ROW_WISE, max_size=2), some(ROW_MIXING, min_size=1, max_size=2)).flatmap(
-        lambda pair: st.permutations(pair[0] + pair[1])
-    ),
-    st.sampled_from(sorted(ROW_WISE_ENDS | MIXING_ENDS)),
-    SHAPES,
-    st.integers(2, 4),
-)
-def test_losses_that_mix_rows_are_exact_or_refused(layers, end, shape, slices):
-    with contextlib.suppress(CannotSplitError):
-        split_exactly(layers, end, shape, slices)
+def test_losses_that_mix_rows_are_exact_and_seldom_refused():
+    were_split = []
+
+    @hypothesis.seed(0)
+    @SETTINGS
+    @hypothesis.given(
+        st.tuples(some(ROW_WISE, max_size=2), some(ROW_MIXING, min_size=1, max_size=2)).flatmap(
+            lambda pair: st.permutations(pair[0] + pair[1])
+        ),
+        st.sampled_from(sorted(ROW_WISE_ENDS | MIXING_ENDS)),
+        SHAPES,
+        st.integers(2, 4),
+    )
+    def exact_or_refused(layers, end, shape, slices):
+        with contextlib.suppress(CannotSplitError):
+            old, new = split_exactly(layers, end, shape, slices)
+            were_split.append(count(new, "scan") > count(old, "scan"))
+
+    exact_or_refused()
+    assert sum(were_split) >= SETTINGS.max_examples / 2

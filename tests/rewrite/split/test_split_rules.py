@@ -14,7 +14,6 @@ from jax.experimental import layout, xla_metadata
 from jax.extend.core import primitives
 from jax.extend.random import threefry2x32_p
 from registry import jax_primitives
-from test_split import quick_jit
 
 from autofit import graph
 from autofit.graph import _tracing, axes, kinds
@@ -306,7 +305,7 @@ def check(cases, limit=None):
         each = [(g, tiling, args) for g, options, args in zip(graphs, found, operands) for tiling in options]
         return [graph.Evaluator().graph(g, args) for g, _, args in each], [in_slices(*item) for item in each]
 
-    assert_same(*quick_jit(both)(operands))
+    assert_same(*jax.jit(both)(operands))
 
 
 def test_every_rule_has_a_case():
@@ -379,7 +378,7 @@ def test_linear_operations_are_linear():
             got.append(jax.tree.map(jnp.add, *(graph.Evaluator().graph(g, part) for part in parts)))
         return want, got
 
-    assert_same(*quick_jit(both)([args for _, args in cases]))
+    assert_same(*jax.jit(both)([args for _, args in cases]))
 
 
 @pytest.mark.parametrize("stride", [1, 0xFFFF, 0x10001, 2**32 - 1, 2**32, 3 * 2**40 + 12345])
@@ -392,7 +391,7 @@ def test_counters_carry_past_32_bits(stride):
 
 def test_the_last_rows_of_a_huge_draw():
     shape, key = (2**31 - 1, 3, 5), jax.random.key(7)
-    got = quick_jit(lambda: Rows(shape[0], 1, shape[0] - 2, 2).random_bits(key, shape, Axis(0), 32))()
+    got = jax.jit(lambda: Rows(shape[0], 1, shape[0] - 2, 2).random_bits(key, shape, Axis(0), 32))()
     index = np.arange(math.prod(shape) - 30, math.prod(shape), dtype=np.uint64)
     halves = (index >> np.uint64(32)).astype(np.uint32), index.astype(np.uint32)
     a, b = threefry2x32_p.bind(*(np.full(30, word) for word in np.asarray(jax.random.key_data(key))), *halves)
