@@ -1,15 +1,11 @@
-"""Checks autofit's promises on the attached GPU or TPU, in under 8 minutes and with no network.
+"""Checks autofit's promises on the attached GPU or TPU, with no network and nothing to install.
 
-    python scripts/verify_on_device.py             # on a machine with an accelerator
-    python scripts/verify_on_device.py --small     # the same logic on a Linux CPU, with a tiny model
+    python scripts/verify_on_device.py --output results                 # every section
+    python scripts/verify_on_device.py --output results margin retry    # some
+    python scripts/verify_on_device.py --output results --small         # the same logic on a Linux CPU
 
-1. Memory: the compile-only figure, the attached compiler's figure and the allocator's real peak,
-   which must be within the budget.
-2. Results and speed: autofit against per-block remat and hand accumulation, each at that recipe's memory.
-3. A batch that runs out of memory untouched, and trains within the default budget when fitted.
-4. Offloading: the gradient, real peak and time of a step whose state and layer inputs are on the host.
-
-The figures are printed and written as JSON. The exit code is 1 if a check fails or does not finish.
+Each section is stopped within five minutes, and is printed and written to SECTION.json as it ends.
+The exit code is 1 if a check fails or a section does not finish.
 """
 
 import argparse
@@ -21,259 +17,256 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # This checkout's autofit.
+
 import jax
 import rich
-from bench import device_jobs
-from bench.device_jobs import HAND_SLICES, Candidate, Device
+from bench import device_jobs as jobs
+from bench.device_jobs import Device, Rows
 from bench.isolation import JobError, isolated
-from bench.models import Decoder, ViT
+from bench.models import Decoder
 from bench.results import GIB, MIB
 from bench.workloads import Workload
 from rich.table import Column, Table
 
-# Leaves time to start and to report within the 8 minutes.
-TIME_LIMIT_SECONDS = 460
-# With --small, the size of the device that the CPU stands in for.
-SMALL_CAPACITY_BYTES = 256 * MIB
-# XLA's own remat can save about 40%, and the pool may grow to the whole card.
-OVERFLOW_FACTOR = 2.5
-# The CPU's peak is the process's resident memory. That includes the runtime's threads (11 MiB when run on
-# two cores), and at times a step that is not yet freed. An accelerator's peak is given no slack.
-CPU_SLACK_BYTES = 96 * MIB
-# The offloaded step has no budget, so it is held to its compiled figure, and this much for the allocator's
-# rounding. Its state is some thirty times that, and would show.
-OFFLOADED_SLACK_BYTES = 32 * MIB
-# The untouched step takes about 0.3 GiB an example, so this leaves it well inside the pool.
-CAPACITY_PER_EXAMPLE = 5 * GIB // 4
-# Relative errors in the gradient. Accelerators multiply float32 in fewer bits, and the hand recipes show how
-# much of a difference that makes, so a plan may also be off by a few times as much as they are.
-CPU_TOLERANCE, ACCELERATOR_TOLERANCE, TIMES_HAND_ERROR = 1e-4, 2e-3, 3
-# Each step's time is the best of this many runs. With --small the times mean nothing.
-TIMING_ROUNDS, SMALL_TIMING_ROUNDS = 7, 2
+from autofit import Plan
+
+# Leaves time to start and to report within five minutes.
+SECTION_SECONDS = 280
+# What a real peak may exceed a compiled figure by. XLA's pool leaves up to this much of a block unsplit, and
+# a CPU's peak is the whole process's. A real peak is given no slack against an accelerator's whole budget.
+SLACK_BYTES = 128 * MIB
+# bfloat16 keeps 8 bits, and a gradient goes through dozens of products.
+BF16_TOLERANCE = 0.05
+FILLED_SHARE = 0.99
+# A budget that the weights and their momentum cannot both stay within.
+SHARE_OF_STATE = 0.7
+# With --small: the card whose offloading is planned, since a CPU's never is, and the budget that is filled.
+SMALL_OFFLOADING_TARGET, SMALL_BUDGET = "h100", 16 * MIB
+
+REWRITES = {
+    "untouched": Plan(),
+    "microbatches": Plan(microbatches=4),
+    "remat": Plan(remat=0.5, tiles=()),
+    "tiles": Plan(tiles={"attention": 4, "loss": 4, "hidden layers": 4}),
+    "layerwise": Plan(layerwise=True),
+    "bf16": Plan(bf16=True),
+    "XLA's remat": Plan(xla_remat=True),
+}
+# Accumulating on the host and reading residuals back are where XLA has been silently wrong, or could be.
+OFFLOADS = {
+    "state": Plan(microbatches=2, offload={"optimizer state": 1, "gradients": 1, "weights": 1}),
+    "residuals": Plan(offload_residuals=1, residuals="inputs"),
+}
+COLUMNS = {
+    "budget_bytes": ("budget MiB", 1 / MIB, ".0f"),
+    "compile_only_bytes": ("no card MiB", 1 / MIB, ".0f"),
+    "compiled_bytes": ("compiled MiB", 1 / MIB, ".0f"),
+    "real_bytes": ("real MiB", 1 / MIB, ".0f"),
+    "estimated_seconds": ("estimated ms", 1e3, ".1f"),
+    "real_seconds": ("real ms", 1e3, ".1f"),
+    "gradient_error": ("error", 1, ".0e"),
+}
 
 
-class Verification:
-    """Runs jobs against one deadline, and keeps the JSON file up to date."""
+class Section:
+    """One section's figures and verdicts. Its jobs share one deadline."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._start = path, time.monotonic()
-        self.record: dict[str, Any] = {"jax": jax.__version__, "checks": {}, "errors": {}}
+    def __init__(self, device: Device) -> None:
+        self.device, self.is_small, self.start = device, device.platform == "cpu", time.monotonic()
+        self.rows: Rows = {}
+        self.checks: dict[str, bool] = {}
+        self.notes: list[str] = []
 
-    def run(self, title: str, job: Callable[..., Any], *args: Any, required: bool = True) -> Any:
-        """Returns the job's result, or None if it failed."""
-        print(f"{time.monotonic() - self._start:4.0f} s  {title}", file=sys.stderr)
-        try:
-            return isolated(self._start + TIME_LIMIT_SECONDS, job, *args)
-        except JobError as error:
-            self.record["errors"][title] = str(error)
-            if required:
-                self.record["checks"][title] = False
-            return None
+    def run(self, job: Callable[..., Rows], *args: Any) -> Rows:
+        rows = isolated(self.start + SECTION_SECONDS, job, *args)
+        for name, row in rows.items():
+            self.rows.setdefault(name, {}).update(row)
+        return rows
 
-    def save(self, checks: dict[str, bool] | None = None, **figures: Any) -> None:
-        self.record["checks"].update(checks or {})
-        self.record.update(figures, seconds=round(time.monotonic() - self._start))
-        self._path.write_text(json.dumps(self.record, indent=1) + "\n")
+    def decoder(self, share_of_device: float = 0.0) -> Workload:
+        """A decoder whose untouched step takes about that share of the device, or else a few percent."""
+        if self.is_small:
+            return Workload(Decoder(2, 32, heads=4, classes=512, scanned=True), (128,), (128,), 8)
+        capacity = self.device.capacity_bytes
+        length = 1024 if share_of_device or capacity > 64 * GIB else 256  # A GiB an example, at 1,024.
+        batch_size = 4 * max(1, round(share_of_device * capacity / (4 * GIB)))
+        return Workload(Decoder(4, 1024, scanned=True), (length,), (length,), batch_size)
 
+    def check_step(self, name: str, tolerance: float | None = None) -> None:
+        """What holds for every step that ran, as far as it was measured."""
+        row = self.rows[name]
+        if "gradient_error" in row:
+            is_close = row["gradient_error"] <= (tolerance or row["tolerance"])
+            self.checks[f"{name}: the gradient is the untouched step's"] = is_close
+        if "real_bytes" in row:
+            is_within = row["real_bytes"] <= row["compiled_bytes"] + SLACK_BYTES
+            self.checks[f"{name}: the real peak is as compiled"] = is_within
+            first, *_, last = row["losses"]
+            self.checks[f"{name}: the loss falls"] = math.isfinite(last) and last < first
 
-def choose_workload(device: Device, small: bool) -> Workload:
-    if small:
-        return Workload(ViT(1, 32, heads=4, patch=2, classes=10), (32, 32, 3), (), 16)
-    per_slice = max(1, device.capacity_bytes // (HAND_SLICES * CAPACITY_PER_EXAMPLE))
-    return Workload(ViT(4, 1024), (384, 384, 3), (), HAND_SLICES * per_slice)
-
-
-def is_within(device: Device, peak: int | None, budget: int) -> bool:
-    """Whether a real peak was measured, and is no more than the budget."""
-    return peak is not None and peak <= budget + (CPU_SLACK_BYTES if device.platform == "cpu" else 0)
-
-
-def check_results(verification: Verification, device: Device, candidates: list[Candidate]) -> None:
-    by_name = {candidate.name: candidate for candidate in candidates}
-    fitted = [candidate for candidate in candidates if candidate.rival]
-    by_hand = max(candidate.error for candidate in candidates if not candidate.rival)
-    tolerance = max(
-        CPU_TOLERANCE if device.platform == "cpu" else ACCELERATOR_TOLERANCE, TIMES_HAND_ERROR * by_hand
-    )
-    checks = {
-        "fitted gradients equal the untouched step's": all(c.error <= tolerance for c in fitted),
-        "fitted steps keep to their budgets": all(
-            c.attached_bytes <= by_name[c.rival].attached_bytes for c in fitted
-        ),
-    }
-    steps = {
-        c.name: {
-            "method": str(c.method),
-            "budget_bytes": by_name[c.rival].attached_bytes if c.rival else None,
-            "attached_bytes": c.attached_bytes,
-            "seconds": c.seconds,
-            "time_against_hand": c.seconds / by_name[c.rival].seconds if c.rival else None,
-            "gradient_error": c.error,
-        }
-        for c in candidates
-    }
-    verification.save(checks, steps=steps, gradient_tolerance=tolerance)
+    def force(self, plans: dict[str, Plan]) -> None:
+        # Nothing brings a TPU back up to the most that it has reserved, so there each plan gets a process.
+        for group in [{name: plans[name]} for name in plans] if self.device.platform == "tpu" else [plans]:
+            self.run(jobs.forced, self.decoder(), group)
+        for name in plans:
+            row = self.rows[name]
+            self.checks[f"{name}: runs"] = "failure" not in row
+            self.check_step(name, BF16_TOLERANCE if plans[name].bf16 else None)
+            if plans[name].replace(xla_remat=False) != Plan():  # That one is only a compiler option.
+                self.checks[f"{name}: the step is rewritten"] = row.get("is_rewritten", False)
 
 
-def check_memory(
-    verification: Verification, device: Device, workload: Workload, candidates: list[Candidate]
-) -> None:
-    # The compile-only job does not touch the device, so it runs beside the others. It may fail harmlessly:
-    # not every device can be named as a target.
-    with ThreadPoolExecutor(1) as pool:
-        job = device_jobs.compile_only_bytes, workload, candidates, device.target
-        compile_only = pool.submit(verification.run, "compile without the device", *job, required=False)
-        peaks = {
-            c.name: verification.run(
-                f"real peak of {c.name}", device_jobs.real_peak_bytes, workload, c.method
-            )
-            for c in candidates
-        }
-    for name, peak in peaks.items():
-        figures = {"compile_only_bytes": (compile_only.result() or {}).get(name), "real_peak_bytes": peak}
-        verification.record["steps"][name].update(figures)
-    excess = [peaks[c.name] - c.attached_bytes for c in candidates if peaks[c.name] is not None]
-    budgets = {c.name: verification.record["steps"][c.name]["budget_bytes"] for c in candidates if c.rival}
-    checks = {
-        "a real peak was measured": bool(excess),
-        "real peaks keep to their budgets": all(is_within(device, peaks[n], budgets[n]) for n in budgets),
-    }
-    verification.save(checks, largest_excess_bytes=max(excess, default=None))
+def techniques(section: Section) -> None:
+    """Forces each technique that moves nothing: values, real and compiled peak, real and estimated time."""
+    section.force(REWRITES)
+    try:
+        section.run(jobs.compile_only, section.decoder(), REWRITES, section.device.target)
+    except JobError as error:  # Not every device can be named as a target.
+        section.notes.append(f"Nothing was compiled without the card: {error}")
 
 
-def check_overflow(
-    verification: Verification, device: Device, workload: Workload, untouched: Candidate, capacity: int
-) -> None:
-    batch_size = workload.batch_size * math.ceil(OVERFLOW_FACTOR * capacity / untouched.attached_bytes)
-    workload = dataclasses.replace(workload, batch_size=batch_size)
-    fitted = verification.run(f"batch {batch_size}, fitted", device_jobs.overflow_fitted, workload, capacity)
-    if fitted:  # Tuning leaves a peak of its own, so this one is taken in a new process.
-        job = device_jobs.real_peak_bytes, workload, fitted["plan"]
-        peak = verification.run(f"real peak at batch {batch_size}", *job)
-        fitted.update(plan=str(fitted["plan"]), real_peak_bytes=peak)
-    error = verification.run(
-        f"batch {batch_size}, untouched", device_jobs.overflow_untouched, workload, capacity
-    )
-    losses = fitted["losses"] if fitted else [math.nan]
-    checks = {
-        "the untouched step runs out of memory": error is not None,
-        "the fitted step trains": all(map(math.isfinite, losses)) and min(losses) < losses[0],
-        "its real peak keeps to its budget": bool(fitted) and is_within(device, peak, fitted["budget_bytes"]),
-    }
-    verification.save(checks, overflow={"batch_size": batch_size, "untouched_error": error, "fitted": fitted})
+def placements(section: Section) -> None:
+    """The same for offloading, and for sharding if there are several devices."""
+    if section.device.count > 1:
+        section.force({"sharded": Plan(shard="weights", shard_devices=2)})
+    else:
+        section.notes.append("Sharding was not tried: there is one device.")
+    if section.device.why_not_offload and not section.is_small:
+        section.notes.append(f"Offloading was not tried. {section.device.why_not_offload}.")
+    else:
+        section.force(OFFLOADS)
 
 
-def check_offloading(verification: Verification, device: Device, small: bool) -> None:
-    """On the CPU a transfer is no operation, so there this checks only the logic."""
-    network = Decoder(2, 32, heads=4, classes=64, scanned=True) if small else Decoder(8, 1024, scanned=True)
-    workload = Workload(network, (16 if small else 512,), (16 if small else 512,), 4)
-    rounds = SMALL_TIMING_ROUNDS if small else TIMING_ROUNDS
-    found = verification.run("offload", device_jobs.compare_offloaded, workload, rounds)
-    if not found or "skipped" in found:
-        verification.save(offloading=found)
+def offload(section: Section) -> None:
+    """Lets the planner offload, under a budget smaller than the state, and makes that state in place."""
+    if section.device.why_not_offload:
+        section.notes.append(f"Offloading was not tried. {section.device.why_not_offload}.")
         return
-    checks = {
-        "offloaded gradients are equal": found["gradient_error"] <= verification.record["gradient_tolerance"]
-    }
-    if device.platform != "cpu":
-        peak = verification.run("real peak, offloaded", device_jobs.offloaded_peak_bytes, workload)
-        found["real_peak_bytes"] = peak
-        checks["the offloaded step's real peak is as compiled"] = is_within(
-            device, peak, found["attached_bytes"] + OFFLOADED_SLACK_BYTES
-        )
-    verification.save(checks, offloading=found)
+    workload, target = Workload(Decoder(16, 1024, scanned=True), (512,), (512,), 4), "auto"
+    if section.is_small:
+        workload = Workload(Decoder(16, 64, heads=2, classes=64, scanned=True), (8,), (8,), 2)
+        target = SMALL_OFFLOADING_TARGET
+    row = section.run(jobs.offloaded, workload, SHARE_OF_STATE, target)["fitted"]
+    section.checks["the plan uses the host"] = row["host_bytes"] > 0
+    section.checks["the state is made in place, with the same values"] = row["state_is_made_in_place"]
+    section.check_step("fitted")
 
 
-def verify(verification: Verification, small: bool) -> None:
-    device = verification.run("find the device", device_jobs.describe)
-    if device is None:
-        return
-    if device.platform == "cpu" and not small:
-        print("JAX found no GPU or TPU. To try the logic on the CPU, add --small.", file=sys.stderr)
-        sys.exit(2)
-    workload = choose_workload(device, small)
-    verification.save(device=device._asdict(), batch_size=workload.batch_size)
-    candidates = verification.run(
-        "compile, compare and time",
-        device_jobs.compare,
-        workload,
-        SMALL_TIMING_ROUNDS if small else TIMING_ROUNDS,
+def margin(section: Section) -> None:
+    """Trains a batch of twice the device's size, with 99% of the default budget in use."""
+    workload, budget = section.decoder(2), SMALL_BUDGET if section.is_small else "auto"
+    section.run(jobs.tuned, workload, budget)
+    row = section.run(jobs.filled, workload, budget, FILLED_SHARE)["filled"]
+    section.checks["it needs a plan, and no retry"] = (
+        row["plan"] != Plan().describe() and row["kept_its_plan"]
     )
-    if candidates is None:
-        return
-    check_results(verification, device, candidates)
-    untouched = candidates[0]
-    # With --small, the untouched step and one plan are enough to cover both paths.
-    check_memory(verification, device, workload, [untouched, candidates[-1]] if small else candidates)
-    check_overflow(
-        verification, device, workload, untouched, SMALL_CAPACITY_BYTES if small else device.capacity_bytes
+    is_within = row["real_bytes"] <= row["budget_bytes"] + SLACK_BYTES * section.is_small
+    section.checks["the real peak is within the budget"] = is_within
+    section.check_step("filled")
+    excess = row["real_bytes"] - row["compiled_bytes"]
+    section.notes.append(f"Real less compiled: {excess / row['budget_bytes']:.2%} of the budget.")
+
+
+def retry(section: Section) -> None:
+    """Fills the device behind a tuned step's back, so that it runs out and must take a tighter plan."""
+    workload = section.decoder(0.25)
+    if section.is_small:  # The step must be large beside what the compiler itself takes.
+        workload = dataclasses.replace(workload, input_shape=(1024,), label_shape=(1024,))
+    rows = section.run(jobs.retried, workload)
+    section.checks["it takes a tighter plan"] = (
+        rows["retry"]["compiled_bytes"] < rows["first"]["compiled_bytes"]
     )
-    check_offloading(verification, device, small)
+    section.check_step("retry")
 
 
-def show(record: dict[str, Any]) -> None:
-    columns = {
-        "budget_bytes": ("budget MiB", 1 / MIB, ".0f"),
-        "compile_only_bytes": ("compile-only MiB", 1 / MIB, ".0f"),
-        "attached_bytes": ("attached MiB", 1 / MIB, ".0f"),
-        "real_peak_bytes": ("real MiB", 1 / MIB, ".0f"),
-        "seconds": ("ms", 1e3, ".1f"),
-        "gradient_error": ("error", 1, ".1e"),
+def measure(section: Section) -> None:
+    """Fits with measure=True in the memory of per-block remat by hand, and times both."""
+    rows = section.run(jobs.against_hand, section.decoder(0.2))
+    fitted = rows["fitted"]
+    section.checks["plans were timed"] = any(note.startswith("Run on") for note in fitted["notes"])
+    section.checks["timing left the arguments as they were"] = fitted["arguments_are_intact"]
+    section.check_step("fitted")
+    section.notes += fitted["notes"]
+
+
+# To add a section, write a function like those above, and list it here.
+SECTIONS = {each.__name__: each for each in (techniques, placements, offload, margin, retry, measure)}
+
+
+def verify(name: str, device: Device, folder: Path) -> bool:
+    """Runs, saves and prints one section, and returns whether it passed."""
+    section = Section(device)
+    try:
+        SECTIONS[name](section)
+    except JobError as error:
+        section.checks["it finishes"] = False
+        section.notes.append(str(error))
+    record = {
+        "jax": jax.__version__,
+        "device": device._asdict(),
+        "environment": {name: value for name, value in os.environ.items() if name.startswith("XLA_")},
+        "seconds": round(time.monotonic() - section.start),
+        "rows": section.rows,
+        "checks": section.checks,
+        "notes": section.notes,
     }
-    if "steps" in record:
-        title = f"{record['device']['kind']}, JAX {record['jax']}, batch {record['batch_size']}"
-        table = Table(
-            Column("step", overflow="fold"), *(heading for heading, _, _ in columns.values()), title=title
-        )
-        for name, figures in record["steps"].items():
-            cells = (
-                "-" if figures.get(key) is None else format(figures[key] * scale, spec)
-                for key, (_, scale, spec) in columns.items()
-            )
-            table.add_row(name, *cells)
-        rich.print(table)
-    if (excess := record.get("largest_excess_bytes")) is not None:
-        print(f"The real peak less the attached compiler's figure was at most {excess / MIB:.0f} MiB.")
-    if (fitted := record.get("overflow", {}).get("fitted")) and fitted["real_peak_bytes"] is not None:
-        peak, budget = fitted["real_peak_bytes"] / MIB, fitted["budget_bytes"] / MIB
-        print(f"The large batch's real peak was {peak:.0f} MiB, and its budget {budget:.0f} MiB.")
-    if (found := record.get("offloading")) and "skipped" in found:
-        print(f"Offloading was not tried. {found['skipped']}.")
-    elif found:
-        ratio, error = found["seconds"] / found["untouched_seconds"], found["gradient_error"]
-        print(f"Offloaded, a step took {ratio:.2f} times as long, with a gradient error of {error:.1e}.")
-    for title, error in record["errors"].items():
-        print(f"Could not finish '{title}': {error}")
-    for title, passed in record["checks"].items():
-        print(f"{'ok    ' if passed else 'FAILED'}  {title}")
+    (folder / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
+    show(f"{name}: {device.kind}, JAX {jax.__version__}, {record['seconds']} s", section)
+    return all(section.checks.values())
+
+
+def show(title: str, section: Section) -> None:
+    columns = {key: form for key, form in COLUMNS.items() if any(key in row for row in section.rows.values())}
+    table = Table(Column("step", no_wrap=True), *(heading for heading, _, _ in columns.values()))
+    for name, row in section.rows.items():
+        cells = (format(row[key] * by, spec) if key in row else "-" for key, (_, by, spec) in columns.items())
+        table.add_row(name, *cells)
+    print(title)
+    rich.print(table)
+    for name, row in section.rows.items():
+        if remark := row.get("plan") or row.get("failure"):
+            print(f"{name}: {remark}")
+    failed = [f"FAILED  {check}" for check, passed in section.checks.items() if not passed]
+    count = f"{len(section.checks) - len(failed)} of {len(section.checks)} checks passed.\n"
+    print(*section.notes, *failed, count, sep="\n", flush=True)
 
 
 def main() -> int:
+    listed = "\n".join(f"  {name:<12}{each.__doc__}" for name, each in SECTIONS.items())
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=__doc__,
+        epilog=f"sections:\n{listed}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--small", action="store_true", help="use a tiny model on the CPU")
-    parser.add_argument("--output", type=Path, default=Path("verification.json"))
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help="by default, all")
+    parser.add_argument("--small", action="store_true", help="use tiny models on the CPU")
+    parser.add_argument("--output", type=Path, default=Path("verification"), help="the folder to write to")
     flags = parser.parse_args()
-    verification = Verification(flags.output)
-    with tempfile.TemporaryDirectory() as folder:
-        # The jobs inherit these. Sharing executables keeps the autotuner out of the measured peaks.
+    if unknown := set(flags.sections) - set(SECTIONS):
+        parser.error(f"there is no section {min(unknown)!r}. Choose from: {', '.join(SECTIONS)}.")
+    with tempfile.TemporaryDirectory() as caches:
+        # The jobs inherit these, and so share plans and executables.
         os.environ.update(
-            AUTOFIT_CACHE_DIR=f"{folder}/plans",
-            JAX_COMPILATION_CACHE_DIR=f"{folder}/executables",
+            AUTOFIT_CACHE_DIR=f"{caches}/plans",
+            JAX_COMPILATION_CACHE_DIR=f"{caches}/executables",
             JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
         )
         if flags.small:
-            os.environ["JAX_PLATFORMS"] = "cpu"
-        verify(verification, flags.small)
-    verification.save()
-    show(verification.record)
-    print(f"Wrote {flags.output}")
-    return 0 if all(verification.record["checks"].values()) else 1
+            os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
+        try:
+            flags.output.mkdir(parents=True, exist_ok=True)
+            offloading_target = SMALL_OFFLOADING_TARGET if flags.small else "auto"
+            device = isolated(time.monotonic() + SECTION_SECONDS, jobs.describe, offloading_target)
+        except (OSError, JobError) as error:
+            parser.error(f"cannot start: {error}")
+        if device.platform == "cpu" and not flags.small:
+            parser.error("JAX found no GPU or TPU. To try the logic on the CPU, add --small.")
+        passed = [verify(name, device, flags.output) for name in flags.sections or SECTIONS]
+    return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":

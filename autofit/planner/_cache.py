@@ -10,7 +10,6 @@ from importlib import metadata
 from typing import Any
 
 import jax
-import platformdirs
 
 from autofit._base.files import write_atomically
 from autofit._version import __version__
@@ -54,9 +53,13 @@ def _flags(variable: str) -> str | bytes:
 def _path(key: Any) -> pathlib.Path:
     settings = [*map(_flags, _VARIABLES), *map(jax.config.values.get, _COMPILER_SETTINGS)]
     digest = hashlib.sha256(repr((key, _versions(), settings)).encode()).hexdigest()[:32]
-    return pathlib.Path(
-        os.environ.get("AUTOFIT_CACHE_DIR") or platformdirs.user_cache_dir("autofit"), f"{digest}.json"
-    )
+    return pathlib.Path(os.environ.get("AUTOFIT_CACHE_DIR") or _default_folder(), f"{digest}.json")
+
+
+def _default_folder() -> str:
+    import platformdirs  # A checkout that is not installed may lack it, and name a folder instead.
+
+    return platformdirs.user_cache_dir("autofit")
 
 
 def _checksum(value: Any) -> str:

@@ -1,215 +1,240 @@
-"""The measurements of the on-device check. Each starts JAX, so each is run in a process of its own."""
+"""The measurements of the on-device check. Each starts JAX, so each is run in a process of its own.
 
-import dataclasses
+A job returns rows of figures by name. The verdicts on them are in `verify_on_device.py`.
+"""
+
+import contextlib
+import functools
+import gc
 import os
-import re
 import resource
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 import autofit
-from autofit import targets
+from autofit import cost, graph, targets
 from bench.comparing import gradient, relative_error
-from bench.compiling import compile_attached, compiled_bytes, lower_for, tree_bytes
-from bench.recipes import PER_BLOCK, UNTOUCHED, Recipe, make_step
+from bench.compiling import compile_attached, compiled_bytes, tree_bytes
+from bench.recipes import PER_BLOCK, make_step
+from bench.results import MIB
 from bench.timing import best_seconds
-from bench.workloads import Workload
+from bench.workloads import OPTIMIZER, State, Workload
 
-# The microbatches of the hand-written accumulation that autofit is compared with.
-HAND_SLICES = 4
-# Accumulating on the host and reading residuals back are where XLA has been silently wrong, or could be.
-OFFLOADING = autofit.Plan(
-    microbatches=2,
-    offload={"optimizer state": 1, "gradients": 1, "weights": 1},
-    offload_residuals=1,
-    residuals="inputs",
-)
-# Of a CPU that stands in for a device, the fitted step gets one part in this many. A process needs room
-# beside the step, and the CPU may free one step's memory after the next has begun.
-_CPU_BUDGET_PARTS = 5
-# The second step is the first whose arguments are a step's results.
-_STEPS_TO_PEAK = 2
-# Enough to see the loss fall.
-_STEPS_TO_TRAIN = 3
+Step = Callable[..., Any]
+Rows = dict[str, dict[str, Any]]
+
+# The second step is the first whose arguments are a step's results, and by the third the loss has fallen.
+_STEPS = 3
+_TIMING_ROUNDS = 3
+# Float32's own rounding. An accelerator multiplies in fewer bits, so a plan may also differ from the
+# untouched step by a few times as much as that differs from itself at full precision.
+_LEAST_TOLERANCE, _TIMES_OWN_ERROR = 1e-4, 3
+# The share of a plan's memory that is left free, so that it runs out and a somewhat tighter one does not.
+_LEFT_FREE = 0.9
 
 
 class Device(NamedTuple):
     kind: str
     platform: str
     target: str
+    count: int
     capacity_bytes: int
-    pool_bytes: int | None
+    why_not_offload: str
 
 
-@dataclasses.dataclass(frozen=True)
-class Candidate:
-    """One way to run the step, with what was measured of it.
-
-    Attributes:
-      method: A hand recipe, or autofit's plan.
-      rival: For a plan, the name of the hand recipe whose memory was its budget.
-      error: The relative difference of its gradient from the untouched step's.
-    """
-
-    name: str
-    method: "Recipe | autofit.Plan"
-    rival: str | None
-    attached_bytes: int
-    seconds: float
-    error: float
+def describe(offloading_target: str) -> Device:
+    target = targets.resolve("auto")
+    why_not = targets.why_not_offload(targets.resolve(offloading_target))
+    if offloading_target != "auto" and not (compiler := targets.cuda_compiler()).installed:
+        why_not = compiler.status
+    kind = jax.devices()[0].device_kind
+    return Device(kind, target.platform, target.name, jax.device_count(), target.capacity_bytes, why_not)
 
 
-def describe() -> Device:
-    device, target = jax.devices()[0], targets.resolve("auto")
-    return Device(device.device_kind, target.platform, target.name, target.capacity_bytes, target.limit_bytes)
+def forced(workload: Workload, plans: Mapping[str, autofit.Plan]) -> Rows:
+    """Runs each plan. One that raises does not stop the others."""
+    shapes, rows = workload.shapes(workload.batch_size), {}
+    oracle = functools.cache(lambda: Oracle(workload))  # Later, so that its peak hides no TPU's first.
+    model = cost.CostModel.of(targets.resolve("auto"))
+    untouched = autofit.apply(make_step(workload), autofit.Plan()).lower(*shapes).as_text()
+    for name, plan in plans.items():
+        try:
+            step = autofit.apply(make_step(workload), plan)
+            lowered, traced = step.lower(*shapes), step.trace(*shapes)
+            rows[name] = {
+                "is_rewritten": lowered.as_text() != untouched,
+                "compiled_bytes": compiled_bytes(lowered.compile()),
+                **_trained(step, workload),
+            }
+            if not plan.shard:  # A jaxpr does not say how its arguments are spread.
+                rows[name]["estimated_seconds"] = model.seconds(graph.from_jaxpr(traced.jaxpr))
+            rows[name] |= oracle().compared(step)
+        except Exception as error:
+            traceback.print_exc()
+            rows[name] = {"failure": f"{type(error).__name__}: {error}"}
+    return rows
 
 
-def compare(workload: Workload, rounds: int) -> list[Candidate]:
-    """Runs the untouched step, two hand recipes, and autofit within the memory of each of those two."""
-    shapes, rivals = workload.shapes(workload.batch_size), (PER_BLOCK, Recipe(slices=HAND_SLICES))
-    steps: dict[str, Callable[..., Any]] = {}
-    facts: dict[str, tuple[Recipe | autofit.Plan, str | None, int]] = {}
-    for recipe in (UNTOUCHED, *rivals):
-        steps[str(recipe)] = executable = _compile(workload, recipe)
-        facts[str(recipe)] = recipe, None, compiled_bytes(executable)
-    for rival in map(str, rivals):
-        name = f"autofit within {rival}"
-        steps[name] = fitted = autofit.fit_memory(budget=facts[rival][2])(make_step(workload))
-        report = fitted.tune(*shapes)
-        facts[name] = report.plan, rival, report.peak_bytes
-
-    args = workload.arrays(workload.batch_size)
-    expected = gradient(steps[str(UNTOUCHED)], *args)
-    errors = {name: relative_error(gradient(step, *args), expected) for name, step in steps.items()}
-    seconds = best_seconds(steps, *args, rounds)
-    return [Candidate(name, *facts[name], seconds[name], errors[name]) for name in steps]
-
-
-def compare_offloaded(workload: Workload, rounds: int) -> dict[str, Any]:
-    """Runs a step with all of its state and its layers' inputs on the host, beside the untouched one."""
-    target, shapes = targets.resolve("auto"), workload.shapes(workload.batch_size)
-    if target.platform != "cpu" and (why := targets.why_not_offload(target)):
-        return {"skipped": why}
-    untouched, offloaded = _compile(workload, UNTOUCHED), autofit.apply(make_step(workload), OFFLOADING)
-    memory = targets.measure(offloaded.lower(*shapes))[0]
-    args = workload.arrays(workload.batch_size)
-    error = relative_error(gradient(offloaded, *args), gradient(untouched, *args))
-    # Each keeps its state where it wants it, so they are timed apart.
-    seconds = [
-        best_seconds({"": step}, *workload.arrays(workload.batch_size), rounds)[""]
-        for step in (offloaded, untouched)
-    ]
-    return {
-        "gradient_error": error,
-        "attached_bytes": memory.total,
-        "host_bytes": memory.host,
-        "seconds": seconds[0],
-        "untouched_seconds": seconds[1],
-    }
-
-
-def offloaded_peak_bytes(workload: Workload) -> int:
-    """An accelerator's peak over two offloaded steps. The state starts on the host, as NumPy's."""
-    step = autofit.apply(make_step(workload), OFFLOADING)
-    state, batch = workload.numpy_arrays(workload.batch_size)
-    for _ in range(_STEPS_TO_PEAK):
-        state, _ = jax.block_until_ready(step(state, batch))
-    return allocator_peak_bytes(jax.devices()[0])
-
-
-def compile_only_bytes(workload: Workload, candidates: list[Candidate], target: str) -> dict[str, int]:
+def compile_only(workload: Workload, plans: Mapping[str, autofit.Plan], target: str) -> Rows:
     """What a machine without the device would have been told."""
-    os.environ["JAX_PLATFORMS"] = "cpu"
     jax.config.update("jax_platforms", "cpu")
     # On a CPU the attached compiler is the same one, and its cached executables save time.
     jax.config.update("jax_enable_compilation_cache", target == "cpu")
-    shapes, found = workload.shapes(workload.batch_size), {}
-    for candidate in candidates:
-        if isinstance(candidate.method, Recipe):
-            lowered = lower_for(target, make_step(workload, candidate.method), shapes)
-        else:
-            lowered = autofit.apply(make_step(workload), candidate.method, target=target).lower(*shapes)
-        found[candidate.name] = targets.measure(lowered)[0].total
-    return found
+    shapes, rows = workload.shapes(workload.batch_size), {}
+    for name, plan in plans.items():
+        lowered = autofit.apply(make_step(workload), plan, target=target).lower(*shapes)
+        rows[name] = {"compile_only_bytes": targets.measure(lowered)[0].total}
+    return rows
 
 
-def real_peak_bytes(workload: Workload, method: "Recipe | autofit.Plan") -> int | None:
-    """The allocator's peak over two steps, or None if an earlier peak, such as the autotuner's, hides it.
+def offloaded(workload: Workload, share_of_state: float, target: str) -> Rows:
+    """Lets the planner offload, under a budget smaller than the state, and makes that state in place."""
+    shapes = workload.shapes(workload.batch_size)
+    budget = int(share_of_state * tree_bytes(shapes[0]))
+    step = autofit.fit_memory(budget, target=target, placement="allow-offload")(make_step(workload))
+    report = step.tune(*shapes)
 
-    The executable should come from JAX's compilation cache, so that no autotuner runs. The CPU's allocator
-    keeps no statistics: there this is the arguments plus the rise in resident memory.
-    """
-    executable = _compile(workload, method)
-    state, batch = jax.block_until_ready(workload.arrays(workload.batch_size))
-    device = jax.devices()[0]
-    on_cpu = device.platform == "cpu"
+    def initial() -> State:
+        params = workload.network.init(jax.random.key(0), jnp.zeros((1, *workload.input_shape), jnp.int32))
+        return State(params, OPTIMIZER.init(params), jnp.zeros((), jnp.int32))
 
-    def peak() -> int:
-        return _process_bytes("VmHWM") if on_cpu else allocator_peak_bytes(device)
-
-    unrelated = _process_bytes("VmRSS") - tree_bytes((state, batch)) if on_cpu else 0
-    before = peak()
-    for _ in range(_STEPS_TO_PEAK):
-        state, _ = jax.block_until_ready(executable(state, batch))
-    return peak() - unrelated if peak() > before else None
-
-
-def allocator_peak_bytes(device: jax.Device) -> int:
-    """The most that an accelerator has held. A TPU counts a program's temporaries apart, as reserved."""
-    stats = device.memory_stats()
-    return stats["peak_bytes_in_use"] + (stats["peak_bytes_reserved"] if device.platform == "tpu" else 0)
+    wanted = report.in_shardings[0]
+    made = autofit.init(initial, out_shardings=wanted)
+    is_placed = jax.tree.map(lambda x, place: x.sharding.is_equivalent_to(place, x.ndim), made, wanted)
+    is_equal = jax.tree.map(np.allclose, jax.device_get(made), jax.device_get(jax.jit(initial)()))
+    del made
+    row = {"state_is_made_in_place": jax.tree.all((is_placed, is_equal)), "host_bytes": report.host_bytes}
+    return {"fitted": _reported(report) | row | _trained(step, workload) | Oracle(workload).compared(step)}
 
 
-def overflow_untouched(workload: Workload, capacity_bytes: int) -> str | None:
-    """Runs the untouched step, and returns the first line of its out-of-memory error, if it has one."""
-    args = jax.block_until_ready(workload.arrays(workload.batch_size))
-    try:
-        executable = _compile(workload, UNTOUCHED)
-        _limit_cpu_memory(capacity_bytes)
-        jax.block_until_ready(executable(*args))
-    except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if not re.search("RESOURCE_EXHAUSTED|[Oo]ut of memory", str(error)):
-            raise
-        return str(error).splitlines()[0]
-    return None
+def tuned(workload: Workload, budget: int | str) -> Rows:
+    """Leaves the plan and its executable in the caches, so that `filled` runs no autotuner."""
+    step = autofit.fit_memory(budget)(make_step(workload))
+    return {"tuned": _reported(step.tune(*workload.shapes(workload.batch_size)))}
 
 
-def overflow_fitted(workload: Workload, capacity_bytes: int) -> dict[str, Any]:
-    """Trains the same step for a few updates under the decorator."""
-    state, batch = workload.arrays(workload.batch_size)
-    # On an accelerator, autofit's default budget is under test.
-    budget = capacity_bytes // _CPU_BUDGET_PARTS if jax.default_backend() == "cpu" else "auto"
-    step = autofit.fit_memory(budget=budget)(make_step(workload))
-    report = step.tune(state, batch)
-    _limit_cpu_memory(capacity_bytes)
-    losses = []
-    for _ in range(_STEPS_TO_TRAIN):
-        state, loss = step(state, batch)
-        losses.append(float(loss))
+def filled(workload: Workload, budget: int | str, share: float) -> Rows:
+    """Trains beside an array that brings the plan's memory up to `share` of its budget."""
+    step, shapes = autofit.fit_memory(budget)(make_step(workload)), workload.shapes(workload.batch_size)
+    report = step.tune(*shapes)
+    filler = _ballast(int(share * report.budget_bytes) - report.peak_bytes)
+    row = _reported(report) | _trained(step, workload, has_room=_is_cpu())
+    row["compiled_bytes"] += filler.nbytes
+    row["real_bytes"] += filler.nbytes
+    return {"filled": row | {"kept_its_plan": step.tune(*shapes).plan == report.plan}}
+
+
+def retried(workload: Workload) -> Rows:
+    """Calls a tuned step when too little is free for its plan. It donates nothing, or it could not retry."""
+    if not any(map(os.environ.get, targets.FRACTION_VARIABLES)):  # The default pool may grow.
+        os.environ[targets.FRACTION_VARIABLES[0]] = str(targets.DEFAULT_FRACTION)
+    step = autofit.fit_memory(jax.jit(make_step(workload).__wrapped__))
+    args = workload.arrays(workload.batch_size)
+    first = step.tune(*args)
+    with _only_free(int(_LEFT_FREE * (first.peak_bytes - tree_bytes(args)))):
+        jax.block_until_ready(step(*args))
+    return {"first": _reported(first), "retry": _reported(step.tune(*args)) | Oracle(workload).compared(step)}
+
+
+def against_hand(workload: Workload) -> Rows:
+    """Runs per-block remat by hand, and the plan that autofit times fastest within the same memory."""
+    shapes, oracle = workload.shapes(workload.batch_size), Oracle(workload)
+    by_hand = compile_attached(make_step(workload, PER_BLOCK).lower(*shapes))
+    step = autofit.fit_memory(compiled_bytes(by_hand), measure=True)(make_step(workload))
+    args = workload.arrays(workload.batch_size)
+    report = step.tune(*args)
+    is_intact = jax.tree.map(np.array_equal, args, workload.numpy_arrays(workload.batch_size))
+    del args
+    fitted = _reported(report) | {"arguments_are_intact": jax.tree.all(is_intact), "notes": report.notes}
     return {
-        "plan": report.plan,
-        "compiles": report.compiles,
-        "peak_bytes": report.peak_bytes,
-        "budget_bytes": report.budget_bytes,
-        "losses": losses,
+        "by hand": {"compiled_bytes": compiled_bytes(by_hand)} | _trained(by_hand, workload),
+        "fitted": fitted | oracle.compared(step) | _trained(step, workload),
     }
 
 
-def _compile(workload: Workload, method: "Recipe | autofit.Plan") -> jax.stages.Compiled:
-    shapes = workload.shapes(workload.batch_size)
-    if isinstance(method, Recipe):
-        return compile_attached(make_step(workload, method).lower(*shapes))
-    return autofit.apply(make_step(workload), method).lower(*shapes).compile()
+class Oracle:
+    """The untouched step's gradient, and how far another's may be from it."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._args = workload.numpy_arrays(workload.batch_size)
+        self._expected = gradient(make_step(workload), *self._args)
+        self._tolerance = _LEAST_TOLERANCE
+        if not _is_cpu():
+            with jax.default_matmul_precision("highest"):
+                own_error = self.compared(make_step(workload))["gradient_error"]
+            self._tolerance = max(_LEAST_TOLERANCE, _TIMES_OWN_ERROR * own_error)
+
+    def compared(self, step: Step) -> dict[str, float]:
+        error = relative_error(gradient(step, *self._args), self._expected)
+        return {"gradient_error": error, "tolerance": self._tolerance}
 
 
-def _limit_cpu_memory(capacity_bytes: int) -> None:
-    """Makes a CPU stand in for a small device, by letting this process allocate only so much more."""
-    if jax.default_backend() == "cpu":
-        _, hard = resource.getrlimit(resource.RLIMIT_DATA)
-        resource.setrlimit(resource.RLIMIT_DATA, (_process_bytes("VmData") + capacity_bytes, hard))
+def _reported(report: autofit.Report) -> dict[str, Any]:
+    return {
+        "plan": report.plan.describe(),
+        "compiles": report.compiles,
+        "budget_bytes": report.budget_bytes,
+        "compiled_bytes": report.peak_bytes,
+        "estimated_seconds": report.seconds,
+    }
+
+
+def _trained(step: Step, workload: Workload, has_room: bool = True) -> dict[str, Any]:
+    """The real peak, losses and time of a step that is already compiled. Its state starts as NumPy's.
+
+    An allocator's peak cannot be reset, and an earlier one, such as the autotuner's, would hide the step's.
+    So if the device `has_room`, it is first filled up to that peak. If not, the figure is an upper bound.
+    """
+    (state, batch), device, losses = workload.numpy_arrays(workload.batch_size), jax.devices()[0], []
+    gc.collect()
+    in_use, peak = memory_of(device)
+    ballast = _ballast(peak - in_use if has_room else 0)
+    before, _ = memory_of(device)
+    for _ in range(_STEPS):
+        state, loss = jax.block_until_ready(step(state, batch))
+        losses.append(float(loss))
+    _, peak = memory_of(device)
+    del ballast
+    seconds = best_seconds({"step": step}, state, jax.device_put(batch), _TIMING_ROUNDS)["step"]
+    return {"real_bytes": peak - before, "real_seconds": seconds, "losses": losses}
+
+
+def memory_of(device: jax.Device) -> tuple[int, int]:
+    """The bytes in use, and the most so far. A TPU counts a program's temporaries apart, as reserved."""
+    if device.platform == "cpu":  # Its allocator keeps no statistics.
+        return _process_bytes("VmRSS"), _process_bytes("VmHWM")
+    stats = device.memory_stats()
+    reserved = stats["peak_bytes_reserved"] if device.platform == "tpu" else 0
+    return stats["bytes_in_use"], stats["peak_bytes_in_use"] + reserved
+
+
+def _ballast(size: int) -> jax.Array:
+    return jnp.ones((max(size, 0) // MIB, MIB), jnp.uint8).block_until_ready()
+
+
+@contextlib.contextmanager
+def _only_free(size: int) -> Iterator[None]:
+    """Fills an accelerator's pool up to its last `size` bytes. A CPU's process gets a limit instead."""
+    if _is_cpu():
+        limits = resource.getrlimit(resource.RLIMIT_DATA)
+        resource.setrlimit(resource.RLIMIT_DATA, (_process_bytes("VmData") + size, limits[1]))
+        yield
+        resource.setrlimit(resource.RLIMIT_DATA, limits)
+    else:
+        stats = jax.devices()[0].memory_stats()
+        ballast = _ballast(stats["bytes_limit"] - stats["bytes_in_use"] - size)
+        yield
+        ballast.delete()
+
+
+def _is_cpu() -> bool:
+    return jax.default_backend() == "cpu"
 
 
 def _process_bytes(field: str) -> int:

@@ -8,11 +8,22 @@ from unittest import mock
 
 import pytest
 
-from autofit import Plan
 from autofit._base.units import GiB
 
-SMALL_BUDGET, LARGE_BUDGET = 4 * GiB, 11 * GiB
-SMALL_PLAN, LARGE_PLAN = Plan(microbatches=2), Plan(microbatches=16)
+SOUND = {
+    "plan": "4 microbatches",
+    "budget_bytes": 10 * GiB,
+    "compiled_bytes": int(9.9 * GiB),
+    "real_bytes": 10 * GiB,
+    "host_bytes": GiB,
+    "gradient_error": 1e-3,
+    "tolerance": 2e-3,
+    "losses": [2.0, 1.5, 1.0],
+    "notes": ["Run on t4: 4 microbatches, 1 ms."],
+    **dict.fromkeys(
+        ("is_rewritten", "kept_its_plan", "state_is_made_in_place", "arguments_are_intact"), True
+    ),
+}
 
 
 @pytest.fixture
@@ -21,55 +32,68 @@ def script(monkeypatch):
     return importlib.import_module("verify_on_device")
 
 
+@pytest.fixture
+def run(script, monkeypatch, tmp_path):
+    """Runs sections with `changes` to every step's figures, and returns the exit code and the failures."""
+
+    def run(sections, changes, dies=None):
+        def isolated(deadline, job, *args):
+            if job.__name__ == "describe":
+                return script.Device("Tesla T4", "gpu", "t4", 1, 16 * GiB, "")
+            if job.__name__ == dies:
+                raise script.JobError("its process ended with code -6")
+            names = args[1] if job.__name__ == "forced" else ("fitted", "filled", "retry")
+            return {"first": {"compiled_bytes": 12 * GiB}} | dict.fromkeys(names, SOUND | changes)
+
+        monkeypatch.setattr(script, "isolated", isolated)
+        monkeypatch.setattr(
+            sys, "argv", ["verify_on_device.py", "--output", str(tmp_path / "new"), *sections]
+        )
+        with mock.patch.dict("os.environ"):
+            code = script.main()
+        saved = {path.stem: json.loads(path.read_text())["checks"] for path in (tmp_path / "new").iterdir()}
+        return code, {
+            name: [c for c, passed in checks.items() if not passed] for name, checks in saved.items()
+        }
+
+    return run
+
+
 @pytest.mark.parametrize(
-    ("small_peak", "large_peak", "offloaded", "failed"),
+    ("section", "changes", "failed"),
     [
-        (SMALL_BUDGET, LARGE_BUDGET, (0.1, GiB), ["offloaded gradients are equal"]),
-        (SMALL_BUDGET, LARGE_BUDGET, (0, 2 * GiB), ["the offloaded step's real peak is as compiled"]),
-        (SMALL_BUDGET, LARGE_BUDGET, (0, GiB), []),
-        (SMALL_BUDGET + 1, LARGE_BUDGET, (0, GiB), ["real peaks keep to their budgets"]),
-        (None, LARGE_BUDGET, (0, GiB), ["real peaks keep to their budgets"]),
-        (SMALL_BUDGET, LARGE_BUDGET + 1, (0, GiB), ["its real peak keeps to its budget"]),
-        (SMALL_BUDGET, None, (0, GiB), ["its real peak keeps to its budget"]),
+        ("techniques", {"gradient_error": 0.01}, "tiles: the gradient is the untouched step's"),
+        ("techniques", {"is_rewritten": False}, "layerwise: the step is rewritten"),
+        ("techniques", {"failure": "ValueError"}, "bf16: runs"),
+        ("placements", {"real_bytes": 11 * GiB}, "state: the real peak is as compiled"),
+        ("offload", {"host_bytes": 0}, "the plan uses the host"),
+        ("offload", {"losses": [2.0, float("nan")]}, "fitted: the loss falls"),
+        ("margin", {"real_bytes": 10 * GiB + 1}, "the real peak is within the budget"),
+        ("margin", {"kept_its_plan": False}, "it needs a plan, and no retry"),
+        ("retry", {"compiled_bytes": 12 * GiB}, "it takes a tighter plan"),
+        ("measure", {"notes": []}, "plans were timed"),
     ],
 )
-def test_a_real_peak_over_the_budget_fails(
-    script, monkeypatch, tmp_path, small_peak, large_peak, offloaded, failed
-):
-    candidates = [
-        script.Candidate("untouched", "untouched", None, 8 * GiB, 1.0, 0.0),
-        script.Candidate("by hand", "by hand", None, SMALL_BUDGET, 1.0, 0.0),
-        script.Candidate("fitted", SMALL_PLAN, "by hand", 3 * GiB, 1.0, 0.0),
-    ]
-    peaks = {"untouched": 9 * GiB, "by hand": 5 * GiB, SMALL_PLAN: small_peak, LARGE_PLAN: large_peak}
-    results = {
-        "describe": script.Device("Tesla T4", "gpu", "t4", 16 * GiB, 12 * GiB),
-        "compare": candidates,
-        "compile_only_bytes": {},
-        "overflow_fitted": {"plan": LARGE_PLAN, "budget_bytes": LARGE_BUDGET, "losses": [2.0, 1.0]},
-        "overflow_untouched": "RESOURCE_EXHAUSTED",
-        "compare_offloaded": {
-            "gradient_error": offloaded[0],
-            "attached_bytes": GiB,
-            "seconds": 2,
-            "untouched_seconds": 1,
-        },
-        "offloaded_peak_bytes": offloaded[1],
-    }
+def test_a_broken_promise_fails_its_section(run, section, changes, failed):
+    assert run([section], {}) == (0, {section: []})
+    code, failures = run([section], changes)
+    assert code == 1 and failed in failures[section]
 
-    def isolated(deadline, job, *args):
-        return peaks[args[1]] if job.__name__ == "real_peak_bytes" else results[job.__name__]
 
-    monkeypatch.setattr(script, "isolated", isolated)
-    monkeypatch.setattr(sys, "argv", ["verify_on_device.py", "--output", str(tmp_path / "result.json")])
-    with mock.patch.dict("os.environ"):
-        assert script.main() == len(failed)
-    checks = json.loads((tmp_path / "result.json").read_text())["checks"]
-    assert [title for title, passed in checks.items() if not passed] == failed
+def test_a_section_that_dies_is_saved_and_stops_no_other(run, script):
+    assert run([], {}, dies="offloaded") == (
+        1,
+        {key: [] for key in script.SECTIONS} | {"offload": ["it finishes"]},
+    )
+
+
+def test_an_unknown_section_is_refused(run, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run(["margins"], {})
+    assert "Choose from: techniques" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("platform", "peak"), [("gpu", 2 * GiB), ("tpu", 9 * GiB)])
 def test_a_tpus_peak_includes_what_its_programs_reserve(script, platform, peak):
-    device = mock.Mock(platform=platform)
-    device.memory_stats.return_value = {"peak_bytes_in_use": 2 * GiB, "peak_bytes_reserved": 7 * GiB}
-    assert script.device_jobs.allocator_peak_bytes(device) == peak
+    stats = {"bytes_in_use": GiB, "peak_bytes_in_use": 2 * GiB, "peak_bytes_reserved": 7 * GiB}
+    assert script.jobs.memory_of(mock.Mock(platform=platform, memory_stats=lambda: stats)) == (GiB, peak)

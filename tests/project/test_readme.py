@@ -45,7 +45,13 @@ def test_every_link_in_the_manual_leads_to_a_file():
     assert links and [(page, link) for page, link in links if not (page.parent / link).exists()] == []
 
 
-def test_the_device_check_runs_on_the_cpu(tmp_path):
-    script("verify_on_device.py", "--small", "--output", tmp_path / "result.json")
-    checks = json.loads((tmp_path / "result.json").read_text())["checks"]
-    assert len(checks) == 8 and all(checks.values())
+def test_the_device_check_runs_on_the_cpu_with_little_installed(tmp_path, monkeypatch):
+    for package in ("platformdirs", "hatchling", "equinox", "keras"):
+        (tmp_path / f"{package}.py").write_text(f"raise ModuleNotFoundError({package!r})")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    script("verify_on_device.py", "--small", "--output", tmp_path / "results")
+    records = {path.stem: json.loads(path.read_text()) for path in (tmp_path / "results").iterdir()}
+    assert len(records) == 6
+    for name, record in records.items():
+        is_left_out = name == "offload" and record["device"]["why_not_offload"]
+        assert is_left_out or (record["checks"] and all(record["checks"].values()))
