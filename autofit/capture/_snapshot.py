@@ -113,7 +113,7 @@ class Snapshot:
         self._hold(function.__name__, function, is_users=True)
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         self._todo += [*cells.items(), *((f"a default of {function.__name__}", x) for x in defaults)]
-        names, chains = _mentions(function.__code__)
+        names, chains, imports = _mentions(function.__code__)
         if id(function.__globals__) not in self._seen:
             self._seen[id(function.__globals__)] = function.__globals__
             namespace = _Globals(function)
@@ -125,6 +125,9 @@ class Snapshot:
             self._todo.append((first, value))
             if isinstance(value, type):  # Only a class that is named can be called.
                 self._todo.append((first, inspect.getattr_static(value, "__init__")))
+        for module in imports:  # With those under it, such as `numpy.random`.
+            for key in (module, *(f"{module}.{name}" for name in names)):
+                self._todo.append((key, sys.modules.get(key)))
         self._mentioned |= names
         for key in list(filter(self._is_mentioned, self._unmentioned)):
             self._todo += self._unmentioned.pop(key)
@@ -157,22 +160,30 @@ class Snapshot:
         return bool(modules) and all(map(self._is_users, modules))
 
 
+class _Mentions(NamedTuple):
+    names: set[str]  # Strings too, for `getattr`.
+    chains: list[list[str]]  # Each global or enclosing variable, with the attributes after it.
+    imports: set[str]
+
+
 @functools.lru_cache(maxsize=4096)
-def _mentions(code: types.CodeType) -> tuple[set[str], list[list[str]]]:
-    """The names and strings in `code`, and each global or enclosing variable with the attributes after it."""
-    names, chains, chain = {*code.co_names, *(x for x in code.co_consts if isinstance(x, str))}, [], []
+def _mentions(code: types.CodeType) -> _Mentions:
+    names = {*code.co_names, *(x for x in code.co_consts if isinstance(x, str))}
+    found, chain = _Mentions(names, [], set()), []
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME"):
-            chains.append(chain := [instruction.argval])
+            found.chains.append(chain := [instruction.argval])
         elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             chain.append(instruction.argval)
+        elif instruction.opname == "IMPORT_NAME":
+            found.imports.add(instruction.argval)
         elif instruction.opname != "EXTENDED_ARG":
             chain = []
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            names |= _mentions(inner)[0]
-            chains += _mentions(inner)[1]
-    return names, chains
+    for inner in (_mentions(x) for x in code.co_consts if isinstance(x, types.CodeType)):
+        found.names.update(inner.names)
+        found.chains.extend(inner.chains)
+        found.imports.update(inner.imports)
+    return found
 
 
 def _differences(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> Iterator[tuple[Any, Any, Any]]:

@@ -189,7 +189,15 @@ def test_a_change_that_only_a_later_number_makes_is_refused():
     assert last is None
 
 
-@pytest.mark.parametrize("draw", [lambda: np.random.rand(), lambda: random.random(), np.random.rand])
+def draw_after_import():
+    import numpy
+
+    return numpy.random.rand()
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda: np.random.rand(), lambda: random.random(), np.random.rand, draw_after_import]
+)
 def test_a_global_generator_is_refused_even_if_the_draw_does_not_show(draw):
     np.random.seed(0), random.seed(0)
     with pytest.raises(InputError, match="draws from"):
