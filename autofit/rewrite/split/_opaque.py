@@ -74,6 +74,7 @@ class Vouched:
     inputs: _Dims = ()
     outputs: _Dims = ()
     doubt: str = ""
+    name = VOUCHED
     multiple_results = True
 
     def node(self) -> Node:
