@@ -8,7 +8,7 @@ from autofit.graph.kinds import ELEMENTWISE, PRODUCTS, REDUCTIONS
 
 
 def node_flops(node: Node) -> float:
-    """FLOPs per device. A `while` counts one trip, and a `cond` all of its branches."""
+    """FLOPs per device. A `while` counts one trip, a fallback none, and a `cond` all of its branches."""
     if node.bodies:
         return regions.rule(node).trips(node) * sum(map(flops, node.bodies))
     if node.op in ragged.PRODUCTS:

@@ -13,9 +13,9 @@ from autofit.graph._program import Argument, Program
 from autofit.graph._prune import prune, restrict
 from autofit.graph._roles import Role, Roles, roles
 from autofit.graph._source import (
-    TILES_SCOPE,
     Phase,
     holds_gradient,
+    is_fallback,
     is_tiled,
     module_path,
     phase,

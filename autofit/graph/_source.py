@@ -4,10 +4,9 @@ import enum
 from typing import Any
 
 from autofit import _compat as compat
+from autofit._base.scopes import FALLBACK_SCOPE, TILES_SCOPE
 from autofit._base.user_code import is_library_file, short_path
 from autofit.graph._ir import Graph, Node, remembered
-
-TILES_SCOPE = "autofit_tiles"
 
 
 class Phase(enum.IntEnum):
@@ -60,3 +59,8 @@ def module_path(node: Node) -> str:
 def is_tiled(node: Node) -> bool:
     """Whether `node` is a loop over tiles, which is as lean as the plan asked."""
     return bool(node.bodies) and str(node.source.name_stack).endswith(TILES_SCOPE)
+
+
+def is_fallback(node: Node) -> bool:
+    """Whether `node` is a loop that makes no trip on usual inputs."""
+    return node.op == "while" and FALLBACK_SCOPE in module_path(node)

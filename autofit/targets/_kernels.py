@@ -1,7 +1,7 @@
 """The kernels of a compiled step, read from the text of its HLO: how often each runs, and the bytes it moves.
 
-Collectives and transfers are left out. As on a graph, a loop of unknown length counts one trip, and a
-conditional all of its branches.
+Collectives and transfers are left out. As on a graph, a loop of unknown length counts one trip, a
+fallback none, and a conditional all of its branches.
 """
 
 import functools
@@ -10,6 +10,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from autofit._base.scopes import FALLBACK_SCOPE
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%([\w.-]+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
 _INSTRUCTION = re.compile(r"^ +(?:ROOT )?%([\w.-]+) = (.*?) ([\w-]+)\((.*?)\)(.*)", re.MULTILINE)
@@ -76,6 +78,8 @@ def read_kernels(hlo: str) -> Kernels | None:
 
     def visit(name: str, runs: int, plain: Counter[int]) -> Counter[int]:
         for one in (body := computation(name)).values():
+            if FALLBACK_SCOPE in one.attributes and one.op in ("while", "call"):
+                continue
             if _AS_ONE_KERNEL in one.attributes and one.op == "call":
                 plain[_total(visit(one.callees()[0], 1, Counter()))] += runs
             elif one.op in ("while", "call", "conditional"):

@@ -127,11 +127,11 @@ def test_a_loop_with_effects_keeps_its_turn():
     checked(step, [normal(512, 4), normal(3)], tiles(4))
 
 
-def test_nothing_is_skipped_where_a_product_mixes_masked_scores():
+def test_a_product_that_mixes_masked_scores_may_hide_a_whole_row():
     def step(x, mixing):
         scores = jnp.where(jnp.eye(1024, dtype=bool), -1e32, jnp.einsum("qhd,khd->hqk", x, x))
         scores = jnp.where(jnp.tri(1024, dtype=bool), jnp.einsum("hqk,hg->gqk", scores, mixing), -1e30)
         return jnp.einsum("hqk,khd->qhd", jax.nn.softmax(scores), x)
 
-    before = graph.trace(step, normal(1024, 2, 4), normal(2, 2))
-    assert count(rewrite(before, tiles(4)), "scan") == 1
+    _, after = checked(step, [normal(1024, 2, 4), abs(normal(2, 2))], tiles(4))
+    assert any(map(graph.is_fallback, after.nodes))

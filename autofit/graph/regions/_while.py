@@ -8,6 +8,7 @@ from jax import lax
 
 from autofit.graph._ir import Node, Var, is_read
 from autofit.graph._meshes import MeshMap
+from autofit.graph._source import is_fallback
 from autofit.graph.regions._rule import Body, Link, Prune, Rule, giving, paired, taking, trimmed
 
 T = TypeVar("T")
@@ -73,6 +74,9 @@ class While(Rule):
             ]
 
         return lax.while_loop(lambda carry: goes_on(carry).any(), masked_trip, init)
+
+    def trips(self, node: Node) -> int:
+        return 0 if is_fallback(node) else 1
 
     def operands(self, node: Node) -> Sequence[Sequence[int]]:
         test_consts, consts, carry = _parts(node, range(len(node.inputs)))

@@ -8,7 +8,7 @@ from autofit.graph.batch import Follower, Labels
 from autofit.rewrite.split._partials import WIDE
 from autofit.rewrite.split._sliceable import SlicedGraph, slice_graph
 from autofit.rewrite.tiles._find import WIDER, size
-from autofit.rewrite.tiles._invariants import from_positions
+from autofit.rewrite.tiles._positions import from_positions
 
 
 class Way(NamedTuple):

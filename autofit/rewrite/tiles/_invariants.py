@@ -7,11 +7,7 @@ does not change, such as the costs of a transport problem. There they would have
 it. The recipes here hold arithmetic and products, which only pay for themselves once they are tiled.
 """
 
-import functools
 from collections.abc import Collection, Mapping
-
-import numpy as np
-from jax import lax
 
 from autofit.graph import (
     BARRIER,
@@ -24,46 +20,12 @@ from autofit.graph import (
     regions,
     remembered,
     tied_values,
-    trace,
 )
-from autofit.rewrite.split._known import arange_dim
 from autofit.rewrite.tiles._find import SMALLEST, WIDER, size
+from autofit.rewrite.tiles._positions import from_positions, masks
 
 # The most operations that are repeated on every trip to make one value.
 _LONGEST = 96
-
-
-@remembered
-def from_positions(graph: Graph) -> dict[Var, Node]:
-    """The values that light operations make from positions and literals alone, such as a causal mask."""
-    found: dict[Var, Node] = {}
-    for node in graph.nodes:
-        is_light = node.op in kinds.FUSIBLE or node.op in kinds.VIEWS
-        if is_light and all(v in found or v.is_literal for v in node.inputs):
-            found.update(dict.fromkeys(node.outputs, node))
-    return found
-
-
-def with_iotas(graph: Graph) -> Graph:
-    """`graph` with an `iota` for each constant that counts 0, 1, 2, such as `np.arange(length)`."""
-
-    def counted(node: Node) -> list[Node]:
-        found = list(filter(_is_iota, node.inputs))
-        iotas = {v: trace(functools.partial(lax.iota, v.dtype, v.elements)).nodes[0] for v in found}
-        names = {v: v.like() for v in found}
-        made = [
-            n.replace(outputs=[names[v]], source=node.source, context=node.context) for v, n in iotas.items()
-        ]
-        return [*made, node.rewired(names)]
-
-    return graph.expanded(counted)
-
-
-def _is_iota(v: Var) -> bool:
-    """Whether `v` has the entries of an `iota`, and its type."""
-    is_vector = isinstance(v, Const) and len(v.shape) == 1 and v.elements > 1
-    has_type = is_vector and v.dtype == np.int32 and v.aval.sharding.mesh.empty and not v.aval.weak_type
-    return has_type and arange_dim(v) is not None
 
 
 @remembered
@@ -88,20 +50,22 @@ class _Recipes:
                     (u, v) for u, v in pairs if size(v) >= SMALLEST and u not in self.once
                 )
         graph = graph.with_nodes(nodes)
-        self.makers, self.positional = graph.producers(), from_positions(graph)
+        self.makers, self.positional, self.masks = graph.producers(), from_positions(graph), masks(graph)
         self.order = {node: i for i, node in enumerate(graph.nodes)}
 
     def __call__(self, v: Var, carried: Collection[int]) -> list[Node]:
         """The nodes that make `v` from far smaller values, if it is wide beside the `carried` sizes."""
         is_mask = v in self.positional and not (v.is_float and v.shape)  # Or what one is built from.
         beside = max((other for other in carried if other != size(v)), default=0)
-        if not is_mask and size(v) < max(SMALLEST, WIDER * beside):
+        if not (is_mask or v in self.masks) and size(v) < max(SMALLEST, WIDER * beside):
             return []
         nodes, stack = set[Node](), [v]
         while stack:
             u = stack.pop()
             if u in self.positional or (WIDER * size(u) > size(v) and not u.is_literal):
                 node = self.makers.get(u)
+                if node is None and v in self.masks and u.dtype == bool:  # A part that is given whole.
+                    continue
                 if node is None or node.op not in kinds.LIGHT | kinds.PRODUCTS or len(nodes) > _LONGEST:
                     return []
                 stack += [] if node in nodes else node.inputs

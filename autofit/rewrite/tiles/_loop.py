@@ -9,23 +9,24 @@ from typing import Any
 import jax
 
 from autofit._base.errors import CannotSplitError
+from autofit._base.scopes import FALLBACK_SCOPE, TILES_SCOPE
 from autofit.graph import (
-    TILES_SCOPE,
     Graph,
     Node,
     Var,
     closure,
     concrete_meshes,
     fingerprint,
+    is_fallback,
     kinds,
     remembered,
     single_copies,
 )
 from autofit.rewrite.split._splitter import Splitter
 from autofit.rewrite.tiles._axes import Way, labellings, ways, widest
+from autofit.rewrite.tiles._bands import in_bands
 from autofit.rewrite.tiles._find import KINDS, Wide, find_wide, size
 from autofit.rewrite.tiles._invariants import with_invariants_inside
-from autofit.rewrite.tiles._masked import in_bands
 from autofit.rewrite.tiles._picks import with_picks_compared
 from autofit.rewrite.tiles._regions import Region, Regions, in_order, without_barriers
 from autofit.rewrite.tiles._shifts import with_shifts_outside
@@ -118,8 +119,12 @@ def _parts(regions: Regions, run: list[Node], loops: "_Loops") -> Iterator[list[
 def _inlined(loop: Graph, region: Region, like: Node) -> list[Node]:
     """The nodes of `loop`, reading and making the values that `region` stands for."""
     names = dict(zip(loop.inputs, region.operands))
-    source = like.source.replace(name_stack=like.source.name_stack.extend(TILES_SCOPE))
-    nodes = [node.cloned(names).replace(source=source) for node in loop.nodes]
+
+    def source(node: Node) -> Any:
+        stack = like.source.name_stack.extend(FALLBACK_SCOPE) if is_fallback(node) else like.source.name_stack
+        return like.source.replace(name_stack=stack.extend(TILES_SCOPE))
+
+    nodes = [node.cloned(names).replace(source=source(node)) for node in loop.nodes]
     results = {names[new]: v for new, v in zip(loop.outputs, region.results, strict=True)}
     return [n.rewired(results).replace(outputs=[results.get(v, v) for v in n.outputs]) for n in nodes]
 

@@ -4,7 +4,8 @@ from autofit.graph import Graph, remembered
 from autofit.rewrite._broadcasts import sink_broadcasts
 from autofit.rewrite.split._indexing import pair_rows
 from autofit.rewrite.tiles._cotangents import with_narrow_carries
-from autofit.rewrite.tiles._invariants import with_invariants_inside, with_iotas
+from autofit.rewrite.tiles._invariants import with_invariants_inside
+from autofit.rewrite.tiles._positions import with_iotas
 
 
 @remembered

@@ -3,8 +3,7 @@
 A bound is an affine function of the position, held as its values at the set's corners. So `q - k` is exact,
 and a comparison holds all over the set if it holds at each corner. What is not affine is flattened first.
 
-Two things are taken for granted, as by every attention kernel: values are finite, and a product is not
-absurdly large, so that a score cannot be mistaken for a masked one.
+As in every attention kernel, zero times anything is zero: an infinity or a NaN at a masked key goes unseen.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -16,12 +15,11 @@ import numpy as np
 from autofit.graph import BARRIER, Node, Var, kinds
 from autofit.rewrite.split._known import known_value
 
-_LARGEST_PRODUCT = 1e20
 # `exp` is zero from here down, in every type.
-_VANISHING = -1e3
+VANISHING = -1e3
 # Integers up to these are exact in float32, and in the float64 that holds a bound.
 _EXACT, _EXACT_IN_BOUNDS = 2**24, 2**53
-_MOVES = kinds.VIEWS | {"broadcast_in_dim", BARRIER}
+MOVES = kinds.VIEWS | {"broadcast_in_dim", BARRIER}
 
 
 class Range(NamedTuple):
@@ -63,23 +61,15 @@ def of_result(node: Node, operands: Sequence[Range]) -> Range:
     if len(node.outputs) > 1 or not all(_is_real(v) for v in (*node.inputs, out)):
         return ANY
     with np.errstate(all="ignore"):
-        if node.op in _MOVES:
+        if node.op in MOVES:
             return operands[0]
         if node.op == "convert_element_type":
             return _converted(operands[0], out)
         if node.op in ("dot_general", "reduce_sum"):
-            return _summed(operands)
+            return ZERO if any(x.is_zero for x in operands) else ANY
         if node.op in ("and", "or", "not") and out.dtype != bool:
             return ANY
         return _checked(_RULES[node.op](*operands), out) if node.op in _RULES else of_input(out)
-
-
-def _summed(operands: Sequence[Range]) -> Range:
-    """A product of scores that are masked already, as where heads are mixed, may be as large as the fill."""
-    if any(x.is_zero for x in operands):
-        return ZERO
-    is_masked = any(_LARGEST_PRODUCT < abs(end) < np.inf for x in operands for end in x.ends)
-    return ANY if is_masked or len(operands) == 1 else Range.between(-_LARGEST_PRODUCT, _LARGEST_PRODUCT)
 
 
 def _is_real(v: Var) -> bool:
@@ -187,5 +177,5 @@ _RULES: Mapping[str, Callable[..., Range]] = {
     "ne": lambda a, b: _not(_equal(a, b)),
     "select_n": _select,
     "tanh": lambda x: ZERO if x.is_zero else Range.between(-1, 1),
-    "exp": lambda x: ZERO if x.ends[1] < _VANISHING else Range.between(0, np.inf),
+    "exp": lambda x: ZERO if x.ends[1] <= VANISHING else Range.between(0, np.inf),
 }

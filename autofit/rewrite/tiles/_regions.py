@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from autofit.graph import BARRIER, Const, Graph, Node, Var, kinds, prune, restrict, single_copies, ties
 from autofit.rewrite.tiles._find import Wide
-from autofit.rewrite.tiles._invariants import from_positions
+from autofit.rewrite.tiles._positions import from_positions, masks
 
 # How many light operations may lie between a wide value and a statistic of it that is made again.
 _STATISTIC_DEPTH = 12
@@ -58,14 +58,14 @@ def statistics(graph: Graph, wide: Collection[Var]) -> list[Node]:
 
 
 def without_barriers(graph: Graph, wide: Collection[Var]) -> Graph:
-    """`graph`, where no barrier holds a `wide` value. Copies in different loops cannot be merged anyway."""
+    """`graph`, where no barrier holds a `wide` value or a mask. Copies in different loops never merge."""
     names: dict[Var, Var] = {}
     nodes = []
     for node in graph.nodes:
         node = node.rewired(names)
         if node.op == BARRIER:
-            names.update((u, v) for v, u in zip(node.inputs, node.outputs) if u in wide)
-            node = restrict(node, [u not in wide for u in node.outputs])
+            names.update((u, v) for v, u in zip(node.inputs, node.outputs) if u in wide or v in masks(graph))
+            node = restrict(node, [u not in names for u in node.outputs])
         if node.op != BARRIER or node.outputs:
             nodes.append(node)
     return graph.with_nodes(nodes)

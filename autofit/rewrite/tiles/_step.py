@@ -9,8 +9,9 @@ from autofit.cost import REFERENCE
 from autofit.graph import Graph, Node, Phase, Var, phase, remembered
 from autofit.rewrite.remat import recompute_bodies
 from autofit.rewrite.tiles._find import Wide, find_wide
-from autofit.rewrite.tiles._invariants import from_positions, with_invariants_inside
+from autofit.rewrite.tiles._invariants import with_invariants_inside
 from autofit.rewrite.tiles._loop import in_tiles
+from autofit.rewrite.tiles._positions import from_positions
 from autofit.rewrite.tiles._prepare import prepared
 from autofit.rewrite.tiles._regions import statistics
 from autofit.rewrite.tiles._sizes import Counts, Sizes, counts_for, sizes_within
