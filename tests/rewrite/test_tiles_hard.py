@@ -12,7 +12,6 @@ from test_tiles import checked, tiles, widest
 from wide_models import energy, with_gradient
 
 from autofit import graph
-from autofit.rewrite import rewrite
 from autofit.rewrite.tiles._picks import with_picks_compared
 
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels

@@ -13,6 +13,7 @@ again with all keys. The bands share that loop, so it is compiled once.
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -39,7 +40,7 @@ from autofit.rewrite.tiles._masks import Mask, cuts
 _BANDS = {4: 256, 2: 64}
 # Shorter sequences leave products too small to gain from it.
 _SHORTEST = 1024
-Loop = Callable[[Graph], Graph | None]
+Loop = Callable[[Graph, int], Graph | None]
 
 
 def in_bands(region: Graph, limit: int, regions: int, loop: Loop) -> Graph | None:
@@ -54,7 +55,7 @@ def in_bands(region: Graph, limit: int, regions: int, loop: Loop) -> Graph | Non
         if queries.rows == keys.rows and _adds_up(region, queries) and keys.late:
             count = max(count for count, length in _BANDS.items() if queries.rows >= length * regions)
             mask = Mask(region, queries, keys, cuts(queries.rows, count))
-            if mask.statistics and (banded := _Bands(region, queries, keys, mask).looped(loop)):
+            if mask.statistics and (banded := _Bands(region, queries, keys, mask).looped(loop, limit)):
                 return banded
     return None
 
@@ -94,16 +95,19 @@ class _Bands:
     keys: Way
     mask: Mask
 
-    def looped(self, loop: Loop) -> Graph | None:
+    def looped(self, loop: Loop, limit: int) -> Graph | None:
         checked = self.region.replace(outputs=[*self.region.outputs, *self.mask.statistics])
         loops, fallbacks = dict[range, Graph](), dict[int, Graph]()
         for rows, visible in self.mask.visible.items():
             window = self._window(checked if self._skips(rows) else self.region, rows, visible)
-            if not (looped := window and loop(window)):
+            if not (looped := window and loop(window, limit)):
                 return None
             loops[rows] = looped
         for length in sorted({len(rows) for rows in loops if self._skips(rows)}):
-            if not (looped := loop(_cut(self.region, self.queries.tiling, length, None))):
+            # Smaller tiles make up for what waits beside a fallback: all the operands and results.
+            if not (
+                looped := loop(_cut(self.region, self.queries.tiling, length, None), math.ceil(limit / 2))
+            ):
                 return None
             fallbacks[length] = looped
         try:

@@ -173,8 +173,7 @@ class _Loops:
     def skips(self, region: Graph, limit: int, alike: int) -> Graph | None:
         """The region in bands, if masked keys can be skipped."""
         if self._skip_masked and (key := (self._like(region), limit)) not in self._bands:
-            loop = functools.partial(_band_loop, limit=limit)
-            self._bands[key] = _with_axis_names(region, lambda: in_bands(key[0], limit, alike, loop))
+            self._bands[key] = _with_axis_names(region, lambda: in_bands(key[0], limit, alike, _band_loop))
         return self._bands[key] if self._skip_masked else None
 
     def over(self, region: Graph, limit: int, alike: int) -> Graph | None:
