@@ -107,11 +107,6 @@ def share(step, *args):
     return product_flops(skipping) / product_flops(full)
 
 
-@pytest.fixture
-def optimised():
-    jax.config.update("jax_disable_most_optimizations", False)
-
-
 WEIGHTS = {
     "selected": selected,
     "rows of NaN": lambda *args: selected(*args, fill=-np.inf),
@@ -125,7 +120,7 @@ WEIGHTS = {
 
 
 @pytest.mark.parametrize("name", WEIGHTS)
-def test_keys_are_skipped_and_every_row_is_exact(name, optimised):
+def test_keys_are_skipped_and_every_row_is_exact(name):
     step, qkv = stepping(WEIGHTS[name]), normal(3, 2, LENGTH, 1, 4)
     assert share(step, qkv, batch(AT)) < 0.65
     cut = autofit.apply(step, tiles(8))
