@@ -2,7 +2,8 @@
 
 `jax.jit(init, out_shardings=host)` makes each result whole on the device, and many at once, before it copies
 them. Here the initialiser is traced once, and each part is a program that returns a few of its results, so
-that the rest is dead code. Those for the host are moved there before the next part runs.
+that the rest is dead code. Those for the host are moved there before the next part runs. One that is
+too large even alone is made a run of rows at a time, which fits if XLA fuses the slice into what makes it.
 """
 
 import dataclasses
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
 from autofit import _compat as compat
@@ -23,6 +25,9 @@ from autofit.graph import from_jaxpr, is_on_host
 from autofit.planner import Settings
 from autofit.runtime import Wrapper
 
+# A run of rows takes this share of the budget. The rest is for its random bits and other temporaries.
+_SHARE_FOR_ROWS = 0.25
+
 
 class Leaf(NamedTuple):
     """An array of the state: its position among the result's leaves, and its bytes on each device."""
@@ -30,14 +35,16 @@ class Leaf(NamedTuple):
     position: int
     path: str
     sharding: Any
+    shape: tuple[int, ...]
     bytes: int
 
 
 class Part(NamedTuple):
-    """`make` gives each of `leaves`, by its path, in the device's own memory."""
+    """`make(arguments, start)` gives each of `leaves` by its path, on the device: whole, or `rows` of it."""
 
     leaves: Sequence[Leaf]
     make: Wrapper
+    rows: int | None
 
 
 class State:
@@ -45,6 +52,7 @@ class State:
 
     def __init__(self, initialiser: Callable[[Any], Any], arguments: Any, shardings: Any) -> None:
         self._name, self._arguments = initialiser.__name__, arguments
+        self._tree: Any
         self._leaves: list[Leaf] = []
         self._others: dict[int, Any] = {}  # The leaves that are not arrays.
         with blaming_user(self._name):
@@ -61,7 +69,7 @@ class State:
         for i, ((path, x), place) in enumerate(zip(leaves, places)):
             if isinstance(x, jax.Array | np.ndarray):
                 size = compat.array_bytes(place.shard_shape(x.shape) if place else x.shape, x.dtype)
-                self._leaves.append(Leaf(i, jax.tree_util.keystr(path), place, size))
+                self._leaves.append(Leaf(i, jax.tree_util.keystr(path), place, x.shape, size))
             else:
                 self._others[i] = x
         return {leaf.position: leaves[leaf.position][1] for leaf in self._leaves}
@@ -78,8 +86,9 @@ class State:
                 return []
             is_last = len(leaves) == 1 or not is_divisible or held + _staying(leaves) >= budget
             if is_last or held + sum(leaf.bytes for leaf in leaves) <= budget:
+                rows = _rows_within(leaves[0], budget) if len(leaves) == 1 and is_divisible else None
                 try:
-                    return [self._part(leaves, dataclasses.replace(settings, reserve=held))]
+                    return [self._part(leaves, dataclasses.replace(settings, reserve=held), rows)]
                 except DoesNotFitError:
                     if is_last:
                         raise
@@ -92,23 +101,34 @@ class State:
         # Those for the host run first, while the device is empty.
         return divided([leaf for leaf in self._leaves if is_on_host(leaf.sharding)], 0) + staying
 
-    def _part(self, leaves: Sequence[Leaf], settings: Settings) -> Part:
-        def make(arguments: Any) -> dict[str, Any]:
+    def _part(self, leaves: Sequence[Leaf], settings: Settings, rows: int | None) -> Part:
+        def make(arguments: Any, start: jax.Array) -> dict[str, Any]:
             results = jaxpr_as_fun(self._jaxpr)(*jax.tree.leaves(arguments))
-            by_path = {leaf.path: x for leaf, x in zip(self._leaves, results)}
-            return {leaf.path: by_path[leaf.path] for leaf in leaves}
+            wanted = {leaf.path: x for leaf, x in zip(self._leaves, results) if leaf in leaves}
+            return (
+                jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, rows), wanted) if rows else wanted
+            )
 
         make.__name__ = self._name
         places = {leaf.path: _on_device(leaf.sharding) for leaf in leaves}
         wrapper = Wrapper(jax.jit(make, out_shardings=places), Tuner(settings, only_budget=True))
-        wrapper.tune(self._arguments)
-        return Part(leaves, wrapper)
+        wrapper.tune(self._arguments, 0)
+        return Part(leaves, wrapper, rows)
+
+    def _joined(self, part: Part) -> dict[str, np.ndarray]:
+        """The one leaf of a part that makes some of its rows at a time. The last run may overlap."""
+        (leaf,), make, rows = part
+        assert rows
+        whole = np.empty(leaf.shape, make.eval_shape(self._arguments, 0)[leaf.path].dtype)
+        for start in (*range(0, len(whole) - rows, rows), len(whole) - rows):
+            whole[start : start + rows] = make(self._arguments, start)[leaf.path]
+        return {leaf.path: whole}
 
     def made(self, settings: Settings) -> Any:
         values = dict(self._others)
-        for leaves, make in self.parts(settings):
-            fresh = make(self._arguments)
-            for leaf in leaves:
+        for part in self.parts(settings):
+            fresh = self._joined(part) if part.rows else part.make(self._arguments, 0)
+            for leaf in part.leaves:
                 # Waiting frees the device's copy before the next part needs its room.
                 placed = jax.device_put(fresh.pop(leaf.path), leaf.sharding)
                 values[leaf.position] = jax.block_until_ready(placed)
@@ -120,11 +140,20 @@ def _staying(leaves: Sequence[Leaf]) -> int:
     return sum(leaf.bytes for leaf in leaves if not is_on_host(leaf.sharding))
 
 
+def _rows_within(leaf: Leaf, budget: int) -> int | None:
+    """How many rows to make at a time of a leaf for this process's host, if it is too large to make whole."""
+    if leaf.bytes <= budget or not is_on_host(leaf.sharding) or not leaf.sharding.is_fully_addressable:
+        return None
+    has_whole_rows = leaf.sharding.shard_shape(leaf.shape)[0] == leaf.shape[0]
+    return max(int(leaf.shape[0] * _SHARE_FOR_ROWS * budget / leaf.bytes), 1) if has_whole_rows else None
+
+
 def _on_device(sharding: Any) -> Any:
     return sharding.with_memory_kind("device") if is_on_host(sharding) else sharding
 
 
 def _for_each_leaf(shardings: Any, result: Any) -> list[Any]:
+    prefix: Any
     given, prefix = jax.tree.flatten(shardings, is_leaf=lambda x: x is None)
     try:
         if strays := [x for x in given if not isinstance(x, jax.sharding.Sharding | None)]:

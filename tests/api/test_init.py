@@ -38,6 +38,15 @@ def test_state_for_the_host_may_be_larger_than_the_budget():
     assert set(jax.tree.leaves(places(moments))) == {HOST}
 
 
+def test_one_array_for_the_host_may_be_larger_than_the_budget():
+    def make():
+        return jnp.arange(13 * 2**16, dtype=jnp.float32).reshape(13, -1)
+
+    made = autofit.init(make, budget="2MiB", out_shardings=HOST)
+    assert made.sharding == HOST
+    assert_same(make(), made, tolerance=0)
+
+
 def test_sharded_state_and_leaves_of_other_kinds():
     mesh = jax.make_mesh((4,), ("data",), axis_types=(AxisType.Auto,))
     rows = NamedSharding(mesh, PartitionSpec("data"))
@@ -92,11 +101,11 @@ def test_shardings_that_do_not_match_are_refused(wanted):
         autofit.init(train_state, jax.random.key(0), out_shardings=wanted)
 
 
-@pytest.mark.parametrize(("wanted", "count", "rows"), [(HOST, 1, 3), (DEVICE, 3, 1)])
-def test_what_cannot_fit_is_refused_by_name(wanted, count, rows):
+@pytest.mark.parametrize(("wanted", "count", "width"), [(HOST, 1, 3), (DEVICE, 3, 1)])
+def test_what_cannot_fit_is_refused_by_name(wanted, count, width):
     with pytest.raises(autofit.DoesNotFitError, match="large"):
         autofit.init(
-            lambda: {"large": [jnp.ones((rows, 2**18))] * count}, budget="2MiB", out_shardings=wanted
+            lambda: {"large": [jnp.ones((1, width * 2**18))] * count}, budget="2MiB", out_shardings=wanted
         )
 
 
@@ -104,8 +113,8 @@ def test_each_part_of_state_that_is_many_cards_large_compiles_within_one():
     needs("h100")
 
     def make(_):
-        return [0.02 * jax.random.normal(jax.random.key(i), (32, 2**14, 2**14)) for i in range(3)]
+        shapes = [(layers, 2**14, 2**14) for layers in (32, 100, 32)]  # A GiB for each layer.
+        return [0.02 * jax.random.normal(jax.random.key(i), shape) for i, shape in enumerate(shapes)]
 
     parts = State(make, {}, [HOST, HOST, DEVICE]).parts(Settings.parse(target="h100"))
-    reports = [part.make.tune({}) for part in parts]
-    assert len(reports) == 3 and all(32 * GiB <= r.peak_bytes <= r.budget_bytes for r in reports)
+    assert [part.make.tune({}, 0).peak_bytes // GiB for part in parts] == [32, 14, 32]
