@@ -9,6 +9,7 @@ import jax
 from jax.sharding import NamedSharding
 
 from autofit import _compat as compat
+from autofit._base.collector import collector_paused
 from autofit.capture._captured import Captured
 from autofit.capture._devices import Placements, devices_for, retyped
 from autofit.graph import Argument, Graph, OtherDevices, Program, concrete_meshes, is_on_host
@@ -53,6 +54,7 @@ class Lowering:
         """The step under `plan`, lowered for `target`."""
         return self.stages(plan, target, more_options)[1]
 
+    @collector_paused()
     def stages(
         self, plan: Plan, target: Target, more_options: Mapping[str, Any] | None = None
     ) -> tuple[jax.stages.Traced, jax.stages.Lowered]:

@@ -1,11 +1,9 @@
 """Applying a plan: each of its techniques in turn, and then what the backend needs."""
 
-import contextlib
-import gc
-from collections.abc import Iterator
 from typing import Any
 
 from autofit import targets
+from autofit._base.collector import collector_paused
 from autofit.graph import Graph, Program, store_sources
 from autofit.rewrite._backends import worked_around
 from autofit.rewrite._plan import Plan, in_use
@@ -24,7 +22,7 @@ class Rewriter:
             return self.untouched
         if plan not in self._programs:
             last = techniques[-1]
-            with _without_collections():
+            with collector_paused():
                 self._programs[plan] = last.apply(self(plan.replace(**last.defaults)), plan)
         return self._programs[plan]
 
@@ -37,18 +35,6 @@ class Rewriter:
         ours = [technique.compiler_options(plan, backend, program) for technique in TECHNIQUES]
         barriers = backend.keep_barriers if self.changes_graph(plan) else {}
         return targets.merged_options(*ours, barriers, program.compiler_options)
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """A rewrite makes many objects that last. Searching them for cycles as they come takes a third longer."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def rewrite(graph: Graph, plan: Plan) -> Graph:

@@ -1,3 +1,5 @@
+import gc
+
 import jax
 import jax.numpy as jnp
 import models
@@ -211,3 +213,14 @@ def test_callbacks_fire_once_and_in_order(looped):
 def test_a_step_with_nothing_to_recompute(setting):
     before, after = rewritten(lambda x: (x, x + 1), (normal(4),), setting)
     assert cost.flops(after) == cost.flops(before)
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_rewrite_leaves_the_cycle_collector_as_it_was(enabled):
+    traced = graph.trace(jax.grad(lambda x: jnp.sin(jnp.sin(x)).sum()), jnp.ones(8))
+    (gc.enable if enabled else gc.disable)()
+    try:
+        rewrite(traced, Plan(remat="blocks"))
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()

@@ -63,27 +63,28 @@ class Schedules:
         # The left half is padding, so that spending more memory than there is reads infinity.
         table = np.full((count, count, 2 * slots + 2), np.inf, np.float32)
         self.shifted = np.lib.stride_tricks.sliding_window_view(table, slots + 1, axis=2)
-        # The least time of blocks `i..j` for each limit, and the same if they must first be run again.
-        self.best, self.again = table[..., slots + 1 :], np.empty((count, count, slots + 1))
+        self.best = table[..., slots + 1 :]  # The least time of blocks `i..j`, for each limit.
+        again = np.empty((count, slots + 1))
         for i in reversed(range(count)):
             fits = np.arange(slots + 1) + 0.5 >= chain.working[i] / self.slot
-            for j in range(i, count):
-                if i == j:
-                    self.best[i, j, fits] = 0
-                else:
-                    keep, cut = self._moves(i, j)
-                    self.best[i, j] = np.minimum(keep.min(axis=0), cut.min(axis=0))
-                self.again[i, j] = self.best[i, j] + chain.seconds[i, j : j + 1]
+            self.best[i, i, fits] = 0
+            for j in range(i + 1, count):
+                again[j - 1] = self.best[i, j - 1] + chain.seconds[i, j - 1 : j]
+                keep, cut = self._moves(i, j, again[i:j])
+                self.best[i, j] = np.minimum(keep.min(axis=0), cut.min(axis=0))
 
     def _start(self, size: np.ndarray) -> np.ndarray:
         """Where to read a row of the table once `size` bytes are spent."""
         return self.slots + 1 - np.minimum(np.rint(size / self.slot), self.slots + 1).astype(int)
 
-    def _moves(self, i: int, j: int) -> tuple[np.ndarray, np.ndarray]:
-        """The time of each first move, for each limit: of block `i`'s options, and of the cuts."""
+    def _moves(self, i: int, j: int, again: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The time of each first move, for each limit: of block `i`'s options, and of the cuts.
+
+        `again` is, for each cut, the time to run the blocks before it again and to finish them.
+        """
         keep = self.shifted[i + 1, j, self.option_starts[i]] + self.option_seconds[i, :, None]
         after_cuts = self.shifted[np.arange(i + 1, j + 1), j, self.cut_starts[i, i + 1 : j + 1]]
-        return keep + self.best[i, i], after_cuts + self.again[i, i:j]
+        return keep + self.best[i, i], after_cuts + again
 
     def least_bytes(self) -> float:
         """The lowest limit that has a schedule worth running, or infinity."""
@@ -97,7 +98,8 @@ class Schedules:
     def _reruns(self, i: int, j: int, slots: int) -> list[Rerun]:
         if i == j:
             return []
-        keep, cut = (times[:, slots] for times in self._moves(i, j))
+        again = self.best[i, i:j] + self.chain.seconds[i, i:j, None]
+        keep, cut = (times[:, slots] for times in self._moves(i, j, again))
         if keep.min() <= cut.min():
             option = int(keep.argmin())
             rest = self._reruns(i + 1, j, slots - round(self.chain.options[i][option].bytes / self.slot))

@@ -6,7 +6,7 @@ are run again on a schedule. And a body gets the same treatment, within the room
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +15,8 @@ from autofit.cost import CostModel, flops
 from autofit.graph import Graph, Node, Var, is_tiled, regions, remembered
 from autofit.rewrite.remat._blocks import ForwardPass, turns
 from autofit.rewrite.remat._chain import Rerun, Schedules
-from autofit.rewrite.remat._cut import min_cut, prices
-from autofit.rewrite.remat._loops import Chooser, recompute_bodies, stacked_bytes
+from autofit.rewrite.remat._cut import Problem, min_cut, prices
+from autofit.rewrite.remat._loops import recompute_bodies, stacked_bytes
 from autofit.rewrite.remat._nesting import nest, segmentings
 from autofit.rewrite.remat._reruns import with_reruns
 
@@ -77,6 +77,7 @@ def within(graph: Graph, cost: CostModel, limit: float) -> Graph:
     return _best([first, _score(_within(graph, cost, limit - (first.peak - limit)), cost)], limit).graph
 
 
+@remembered
 def _within(graph: Graph, cost: CostModel, limit: float) -> Graph:
     start = _score(graph, cost)
     if start.peak <= max(limit, 0):
@@ -97,7 +98,7 @@ def _variants(graph: Graph, cost: CostModel) -> list[_Variant]:
     """Ways to treat the loops of a graph, each slower and smaller than the one before."""
     start, found = _score(graph, cost), []
     if stacked_bytes(graph) > _MINOR_STACK * start.peak:
-        moved = [recompute_bodies(graph, cost, _cutting_at(price)) for price in prices(cost.rates.bandwidth)]
+        moved = list(_with_bodies_moved(graph, cost))
         found += [_Variant(_score(variant, cost)) for variant in moved]
         loops = [node for node in graph.nodes if node.bodies and not is_tiled(node)]
         for levels in segmentings(max((regions.rule(node).trips(node) for node in loops), default=1)):
@@ -112,8 +113,17 @@ def _variants(graph: Graph, cost: CostModel) -> list[_Variant]:
     return worthwhile[1:]
 
 
-def _cutting_at(price: float) -> Chooser:
-    return lambda problem, _: min_cut(problem, price)
+def _with_bodies_moved(graph: Graph, cost: CostModel) -> Iterator[Graph]:
+    """`graph` with ever more made again in its backward loops. Most prices cut as the one before did."""
+    cuts: dict[Problem, frozenset[int]] = {}
+
+    def choose(problem: Problem, _: object) -> frozenset[int]:
+        return cuts.setdefault(problem, min_cut(problem, price))
+
+    for i, price in enumerate(prices(cost.rates.bandwidth)):
+        if i == 0 or any(min_cut(problem, price) != cut for problem, cut in cuts.items()):
+            cuts.clear()
+            yield recompute_bodies(graph, cost, choose)
 
 
 def _in_bodies(graph: Graph, cost: CostModel, limit: float, variant: _Variant) -> Graph:
