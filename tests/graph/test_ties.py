@@ -196,7 +196,8 @@ def test_a_transformer_holds_no_tie(optimizer):
         return optimizer.update(grads, state, params)
 
     params = jax.eval_shape(net.init, jax.random.key(0), tokens)
-    assert not graph.ties(graph.trace(step, params, jax.eval_shape(optimizer.init, params)))
+    traced = graph.trace(step, params, jax.eval_shape(optimizer.init, params))
+    assert not graph.ties(graph.Program.of(traced).graph)
 
 
 def test_the_ties_of_an_iteration_do_not_take_in_those_before():
