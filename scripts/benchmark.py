@@ -28,6 +28,7 @@ from bench import (
     overhead,
     published,
     scaling,
+    search,
     sharding,
     step_time,
     vit_l16,
@@ -55,6 +56,7 @@ SECTIONS = {
     "bf16-largest": bf16.run_largest,
     "published": published.run,
     "estimates": estimates.run,
+    "search": search.run,
 }
 # These compile for no absent device, or only for those that a flag names. The rest need the GPU compiler.
 _WITHOUT_CUDA = {

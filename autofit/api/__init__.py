@@ -7,16 +7,3 @@ from autofit.api._init import init
 from autofit.api._keras import fit_keras
 from autofit.api._search import search
 from autofit.api._tuned import load_tuned
-
-__all__ = [
-    "Comparison",
-    "Difference",
-    "apply",
-    "compare",
-    "fit_keras",
-    "fit_memory",
-    "init",
-    "load_tuned",
-    "opaque_calls",
-    "search",
-]

@@ -1,16 +1,14 @@
 """What a refusal's advice is told of the user's call: its keywords, and the sizes that could be smaller."""
 
-import contextlib
+import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from autofit._base.errors import AutofitError, DoesNotFitError
+from autofit._base.errors import DoesNotFitError
 from autofit.capture import from_trace, trace
-from autofit.graph import Role
-from autofit.planner import Caller, Refusal, Settings, Size, TargetedStep, advised
-from autofit.rewrite import Plan
-from autofit.rewrite.split import batch_labels
+from autofit.planner import Caller, Refusal, Settings, Size, Smaller, TargetedStep, advised
 from autofit.runtime import Request
 
 _KEYWORDS = ("budget", "target", "precision", "independent_rows")
@@ -20,53 +18,36 @@ _WHEN_OUTERMOST = ("donate", "placement", "host_budget")
 _MOST_NAMED = 3
 
 
-def with_advice(refusal: Refusal, request: Request, settings: Settings, only_budget: bool) -> DoesNotFitError:
+def with_advice(refusal: Refusal, request: Request, only_budget: bool) -> DoesNotFitError:
     """The error for a decorated step, or with `only_budget` for a function that has no other setting."""
     is_outermost = not request.is_nested
     caller = Caller(
         ["budget"] if only_budget else _KEYWORDS + _WHEN_OUTERMOST * is_outermost,
-        settings.reserve,
-        settings.mem_fraction,
         donated=sorted(request.step.donated),
-        sizes=_sizes(refusal.step, request, settings) if is_outermost and not only_budget else (),
+        sizes=_sizes(refusal.step, request) if is_outermost and not only_budget else (),
     )
     return advised(refusal, caller)
 
 
-def _sizes(step: TargetedStep, request: Request, settings: Settings) -> Iterator[Size]:
+def _sizes(step: TargetedStep, request: Request) -> Iterator[Smaller]:
     """The batch, and the longest other axis of the arguments that have one, which is taken for a length."""
-    if not (batch := _batch_axes(step)):
+    if not (batch := step.batch_dims):
         return
-    yield _size("batch_size", batch, request, settings)
+    yield _size("batch_size", batch, request, step.settings)
     shapes = {i: request.captured.specs[i].shape for i, _ in batch}
     others = [(i, d) for i, shape in shapes.items() for d in range(len(shape)) if (i, d) not in batch]
     if longest := max((shapes[i][d] for i, d in others), default=0):
-        yield _size("length", [(i, d) for i, d in others if shapes[i][d] == longest], request, settings)
+        yield _size("length", [(i, d) for i, d in others if shapes[i][d] == longest], request, step.settings)
 
 
-def _batch_axes(step: TargetedStep) -> list[tuple[int, int]]:
-    """Pairs of an input's position and its axis."""
-    program = step.costing.program(Plan())
-    if given := program.find_axes(step.costing.given["batch_axes"]):
-        return list(given.items())
-    data = {i: v for i, v in enumerate(program.graph.inputs) if program.roles.of(v) is Role.DATA}
-    # An axis of one row cannot be followed, and the next best axis would be taken for the batch.
-    if single := [(i, 0) for i, v in data.items() if len(v.shape) > 1 and v.shape[0] == 1]:
-        return single
-    with contextlib.suppress(AutofitError):
-        for labels in batch_labels(program.graph, {})[:1]:
-            found = ((i, v, labels.of(v)) for i, v in data.items())
-            return [(i, axis.dim) for i, v, axis in found if axis and v.shape[axis.dim] == labels.rows]
-    return []
-
-
-def _size(name: str, axes: list[tuple[int, int]], request: Request, settings: Settings) -> Size:
+def _size(name: str, axes: list[tuple[int, int]], request: Request, settings: Settings) -> Smaller:
     captured, call = request.captured, request.call
     specs, (first, dim) = captured.specs[: len(call.arrays)], axes[0]
     value = specs[first].shape[dim]
     spread = [(specs[i], d) for i, d in axes if specs[i].sharding]
     multiple = math.lcm(*(value // spec.sharding.shard_shape(spec.shape)[d] for spec, d in spread))
 
+    @functools.cache
     def step_at(size: int) -> TargetedStep:
         smaller = call.with_arrays(
             [
@@ -75,11 +56,11 @@ def _size(name: str, axes: list[tuple[int, int]], request: Request, settings: Se
             ]
         )
         traced = from_trace(request.step, smaller, trace(request.step, smaller))
-        return settings.targeted(traced, request.step.batch_axes(call, settings.batch_axes))
+        return dataclasses.replace(request, captured=traced).on(settings)
 
     def advice(size: int) -> tuple[str, Mapping[str, Any]]:
         where = " and ".join(f"axis {d} of {captured.names[i]}" for i, d in axes[:_MOST_NAMED])
         more = f" and {len(axes) - _MOST_NAMED} more" if len(axes) > _MOST_NAMED else ""
         return f"Lower the {name.replace('_', ' ')} from {value:,} to {size:,} ({where}{more}).", {}
 
-    return Size(name, value, multiple, step_at, advice)
+    return Smaller(Size(name, value, step_at, multiple), advice)

@@ -57,13 +57,13 @@ def apply(
     """
     if not isinstance(plan, Plan):
         raise InputError(f"apply takes a Plan, such as autofit.Plan(microbatches=4), not {plan!r}.")
-    given = {"target": target, "batch_axes": batch_axes, "independent_rows": independent_rows}
-    wrapper = Wrapper(step, GivenPlan(plan, Settings.parse(**given)), donate)
-    wrapper.settings = given | {"donate": donate}
+    settings = Settings.among(locals())
+    wrapper = Wrapper(step, GivenPlan(plan, settings), donate)
+    wrapper.settings = settings.given()
     wrapper.plan = plan.replace(independent_rows=True) if independent_rows else plan
     return wrapper
 
 
 def on_trial(step: Callable[P, R], plan: Plan, donate: Any = None, batch_axes: Any = None) -> Wrapper[P, R]:
     """`apply`, for a step that is only to be timed or compared. What it saves there does not matter."""
-    return Wrapper(step, GivenPlan(plan, Settings.parse(batch_axes=batch_axes), warns=False), donate)
+    return Wrapper(step, GivenPlan(plan, Settings(batch_axes=batch_axes), warns=False), donate)

@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 import jax
 
 from autofit import _compat as compat
+from autofit._base.checks import check_switch
 from autofit._base.errors import DoesNotFitError, InputError
 from autofit._base.log import say
 from autofit._base.units import format_bytes
@@ -16,19 +17,19 @@ from autofit.api._advice import with_advice
 from autofit.api._corrected import with_corrected_times
 from autofit.capture import Captured
 from autofit.planner import (
-    Goal,
     Peers,
+    Placement,
     Precision,
     Probe,
     Prober,
     Refusal,
     Settings,
     TargetedStep,
-    estimate_only,
+    likeliest,
     tune,
 )
 from autofit.report import summarise
-from autofit.rewrite import Placement, Plan
+from autofit.rewrite import Plan
 from autofit.runtime import Choice, PlanSource, Request, Wrapper, race
 
 P = ParamSpec("P")
@@ -37,6 +38,8 @@ R = TypeVar("R")
 _MANY_TUNINGS = 8
 # The share of a failed plan's memory to try next. Three retries then free about 40%.
 _TIGHTER = 0.85
+# A step that must go over its budget to run at all takes at most this factor of the least that it can.
+_SPARE = 1.05
 
 
 class Tuner(PlanSource):
@@ -58,12 +61,13 @@ class Tuner(PlanSource):
         try:
             return self._tuned(request)
         except Refusal as refusal:
-            raise with_advice(refusal, request, self._settings, self._only_budget) from None
+            raise with_advice(refusal, request, self._only_budget) from None
 
     def _tuned(self, request: Request) -> Choice:
         start, settings, captured = time.perf_counter(), self._settings, request.captured
         spread = _devices_around(captured) if request.is_nested else 0
-        targeted = request.on(settings)
+        # Inside a transformation, the function around the step decides where arrays live.
+        targeted = request.on(settings.replace(placement="keep") if request.is_nested else settings)
         if self._times and not targeted.target.attached:
             raise InputError(
                 f"measure=True runs {captured.name} on its target, but no {targeted.target} is attached. "
@@ -74,13 +78,12 @@ class Tuner(PlanSource):
                 f"{captured.name} is not timed, because it is called inside jax.jit or another "
                 "transformation. Estimates chose its plan."
             )
-        goal = Goal.of(settings.precision) if request.is_nested else settings.goal.above(request.placed)
-        devices = targeted.devices(goal) if jax.process_count() > 1 else captured.devices
+        devices = targeted.devices() if jax.process_count() > 1 else captured.devices
         peers = Peers(jax.devices() if spread > jax.local_device_count() else devices)
-        budget, last_resort = map(min, zip(*peers.together(lambda: self._budgets(captured))))
+        budget, last_resort = map(min, zip(*peers.together(lambda: self._budgets(targeted))))
         prober = Prober(budget, peers, self._probes)
         if spread:  # The step cannot be compiled apart from the program around it.
-            plan = estimate_only(targeted, goal, prober)
+            plan = likeliest(targeted, prober)
             self._record(
                 request, plan, f"{captured.name} on {targeted.target}: {plan.describe()} (estimated)"
             )
@@ -88,22 +91,24 @@ class Tuner(PlanSource):
 
         known = self._known_plan(request, targeted)
         try:
-            probe = tune(targeted, goal, prober, executable=True, known=known)
+            probe = tune(targeted, prober, executable=True, known=known)
         except DoesNotFitError as error:
             if error.least_bytes > last_resort or last_resort == budget:
                 raise
-            prober.budget = last_resort
-            probe = tune(targeted, goal, prober, executable=True)
+            prober.budget = (
+                min(last_resort, int(_SPARE * error.least_bytes)) if prober.probes else last_resort
+            )
+            probe = tune(targeted, prober, executable=True)
             request.say_once(
-                f"no plan for {captured.name} fits the auto budget of {format_bytes(budget)}, so it gets the "
-                f"{format_bytes(last_resort)} that plain jax.jit could use. That leaves no margin."
+                f"no plan for {captured.name} fits the budget of {format_bytes(budget)}, so it gets "
+                f"{format_bytes(prober.budget)} of what plain jax.jit could use. That leaves no margin."
             )
         result = None
         # A plan that this step already has is not put in doubt again, nor is a retry for lack of memory.
         if self._times and not request.is_nested and peers.common(known is None):
-            result = race(targeted, goal, prober, probe, request.call.arrays, settings.reserve)
+            result = race(targeted, prober, probe, request.call.arrays)
             probe = result.probe
-        report = summarise(targeted, probe, prober, settings, time.perf_counter() - start)
+        report = summarise(targeted, probe, prober, time.perf_counter() - start)
         for note in (*report.notes, *([result.note] if result and not result.seconds else [])):
             request.say_once(note)
         if result:
@@ -128,9 +133,9 @@ class Tuner(PlanSource):
     def _known_plan(self, request: Request, targeted: TargetedStep) -> Plan | None:
         return self._chosen.get(request.captured.fingerprint, request.likely)
 
-    def _budgets(self, captured: Captured) -> list[int]:
+    def _budgets(self, targeted: TargetedStep) -> list[int]:
         """What the step should fit in, and what it may take rather than be refused."""
-        allowance = self._settings.allowance(self._settings.resolve(captured))
+        allowance = self._settings.allowance(targeted.target)
         return [min(size, self._ceiling or size) for size in (allowance.bytes, allowance.last_resort_bytes)]
 
     def _record(self, request: Request, plan: Plan, headline: str) -> None:
@@ -153,7 +158,7 @@ def _devices_around(captured: Captured) -> int:
 
 
 @overload
-def fit_memory(budget: Callable[P, R], /) -> Wrapper[P, R]: ...
+def fit_memory(step: Callable[P, R], /, budget: int | str = "auto", **settings: Any) -> Wrapper[P, R]: ...
 @overload
 def fit_memory(
     budget: int | str = "auto",
@@ -168,7 +173,9 @@ def fit_memory(
     host_budget: int | str = "auto",
     measure: bool = False,
 ) -> Callable[[Callable[P, R]], Wrapper[P, R]]: ...
-def fit_memory(
+def fit_memory(  # type: ignore[misc]
+    step: Any = "auto",
+    /,
     budget: Any = "auto",
     *,
     target: str = "auto",
@@ -187,6 +194,7 @@ def fit_memory(
     once for each signature of its arguments, and one that already fits is left as it is.
 
     Args:
+      step: Leave it out to get a decorator. The budget may then come first.
       budget: Memory per device: bytes, a size such as "80GiB", a share such as "90%", or "auto".
       target: "auto" for the attached device, "cpu", or a name such as "h100" or "tpu-v5e:64".
       precision: "exact" keeps results equal up to rounding. "allow-bf16" lets the planner use bfloat16,
@@ -207,24 +215,16 @@ def fit_memory(
     Raises:
       DoesNotFitError: At the first call, if no plan fits.
     """
-    step, budget = (budget, "auto") if callable(budget) else (None, budget)
-    given = {
-        "budget": budget,
-        "target": target,
-        "precision": precision,
-        "reserve": reserve,
-        "batch_axes": batch_axes,
-        "independent_rows": independent_rows,
-        "placement": placement,
-        "host_budget": host_budget,
-    }
-    settings = Settings.parse(**given)
-    if not isinstance(measure, bool):
-        raise InputError(f"measure must be True or False, not {measure!r}.")
+    if not callable(step) and budget == "auto":
+        budget = step
+    elif not callable(step) and step != "auto":
+        raise InputError(f"fit_memory takes a step and one budget, but was given {step!r} and {budget!r}.")
+    settings = Settings.among(locals())
+    check_switch("measure", measure)
 
     def decorate(step: Callable[P, R]) -> Wrapper[P, R]:
         wrapper = Wrapper(step, Tuner(settings, times=measure), donate)
-        wrapper.settings = given | {"donate": donate}
+        wrapper.settings = settings.given()
         return wrapper
 
-    return decorate if step is None else decorate(step)
+    return decorate(step) if callable(step) else decorate

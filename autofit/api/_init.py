@@ -35,7 +35,7 @@ def init(
     Raises:
       DoesNotFitError: If the result cannot fit in `budget`. Nothing has been allocated then.
     """
-    settings = Settings.parse(budget)
+    settings = Settings(budget)
     # Python numbers are an initialiser's sizes, so only arrays and NNX objects are traced.
     tree: Any
     leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=compat.is_nnx_node)

@@ -15,18 +15,17 @@ from autofit.capture import Arrangement, Step, capture
 from autofit.config import Config, check_arguments_taken, check_batch_size
 from autofit.planner import (
     KEYWORDS,
-    MAX_BATCH,
     BatchSearch,
     Caller,
+    Maximizer,
     Probe,
     Prober,
     Progress,
     Refusal,
     Row,
-    Search,
     Settings,
     Size,
-    SizeSearch,
+    Smaller,
     TargetedStep,
     advised,
     least_probe,
@@ -48,11 +47,10 @@ class SearchJob:
 
     config: Config
     settings: Settings
-    donate: Any
     max_slowdown: float | None
-    progress: Progress | None
     started: float
-    on_answer: Callable[[Report], None] | None = None
+    progress: Progress
+    on_answer: Callable[[Report], None] | None
 
     def over_batches(self, batch_size: int | None, for_throughput: bool, measure: bool) -> Report:
         """The fastest plan for `batch_size`, or with None the largest batch."""
@@ -74,17 +72,17 @@ class SearchJob:
             return self._recalled(*known)
 
         first, multiple = starting_size()
-        multiple = math.lcm(multiple, start.batch_multiple(self.settings.goal))
+        multiple = math.lcm(multiple, start.batch_multiple())
         first = batch_size or math.ceil(first / multiple) * multiple
         prober = Prober(self.settings.allowance(start.target).bytes, progress=self.progress)
-        batches = BatchSearch(step_at, lambda n: config.honoured(n, multiple), first, multiple, prober)
-        timer = functools.partial(seconds_per_step, config, donate=self.donate) if measure else None
+        size = Size("batch size", first, step_at, multiple, lambda n, _: config.honoured(n, multiple))
+        timer = functools.partial(seconds_per_step, config, donate=self.settings.donate) if measure else None
 
         def on_answer(probe: Probe) -> None:
             if self.on_answer:
                 self.on_answer(self._report(step_at(probe.batch_size), probe, prober))
 
-        run = Search(batches, self.settings.goal, self.max_slowdown or _BATCH_SLOWDOWN, timer, on_answer)
+        run = BatchSearch(size, prober, self.max_slowdown or _BATCH_SLOWDOWN, timer, on_answer)
         try:
             probe, rows = run.fastest() if batch_size else run.largest(for_throughput)
         except DoesNotFitError as error:
@@ -92,38 +90,35 @@ class SearchJob:
             if batch_size:
                 raise self._refused(error, step, prober, None, self._sizes(batch_size, multiple)) from None
             raise self._refused(error, step, prober, run.slowdown, self._sizes(multiple, multiple)) from None
-        limit = (
-            f"example_args stops growing at batch size {batches.ceiling:,}, so no larger one could be tried."
-        )
-        step = step_at(probe.batch_size)
-        return self._found(step, probe, prober, answers, rows, limit * (batches.ceiling < MAX_BATCH))
+        limit = "" if batch_size else size.why_no_more(probe.batch_size or 0)
+        return self._found(step_at(probe.batch_size), probe, prober, answers, rows, limit)
 
     def over_size(self, name: str, batch_size: int | None) -> Report:
         """The largest value of the size `name`, at `batch_size` or else the smallest batch there can be."""
         first = self.config.default_size(name)
         config = self.config.at({name: first})
         batch = _starting_size(config, batch_size)[0] if batch_size else config.batch_multiple(1)
-        if not batch_size and self.settings.goal.placing:
-            batch = math.lcm(batch, self._captured(config, batch).batch_multiple(self.settings.goal))
+        if not batch_size and "shard" in self.settings.permissions:
+            batch = math.lcm(batch, self._captured(config, batch).batch_multiple())
         step_at = functools.cache(lambda size: self._captured(config.at({name: size}), batch))
         answers = self._answers(step_at(first), name)
         if known := answers.recall(lambda found: step_at(found["maximized"][name])):
             return self._recalled(*known)
 
         prober = Prober(self.settings.allowance(step_at(first).target).bytes, progress=self.progress)
-        honoured, goal = config.along(name, batch).honoured, self.settings.goal
-        run = SizeSearch(name, step_at, honoured, first, goal, self.max_slowdown, prober)
+        size = Size(name, first, step_at, honoured=config.along(name, batch).honoured)
+        size.check_that_it_matters()
+        run = Maximizer(size, prober, step_at(first).base, lambda technique: True, self.max_slowdown)
         try:
-            probe = run.largest()
+            probe = run.compiled()
         except DoesNotFitError as error:
             raise self._refused(error, step_at(run.smallest), prober, self.max_slowdown) from None
-        return self._found(step_at(probe.maximized[name]), probe, prober, answers, note=run.limit)
+        found = probe.maximized[name]
+        return self._found(step_at(found), probe, prober, answers, note=size.why_no_more(found))
 
     def _answers(self, start: TargetedStep, *question: Any) -> Answers:
-        settings, multiple = self.settings, self.config.settings.get("batch_multiple")
-        return Answers(
-            start, (*question, settings, settings.allowance(start.target), self.max_slowdown, multiple)
-        )
+        multiple = self.config.settings.get("batch_multiple")
+        return Answers(start, (*question, self.settings.allowance(start.target), self.max_slowdown, multiple))
 
     def _recalled(self, report: Report, step: TargetedStep) -> Report:
         report = dataclasses.replace(report, planning_seconds=time.perf_counter() - self.started)
@@ -159,26 +154,18 @@ class SearchJob:
         step: TargetedStep,
         prober: Prober,
         max_slowdown: float | None,
-        sizes: Iterable[Size] = (),
+        sizes: Iterable[Smaller] = (),
     ) -> DoesNotFitError:
-        """`error` with its advice and its report. Only the command asks for progress."""
+        """`error` with its advice and its report. Only the command asks to be told of the answer early."""
         report = self._report(step, least_probe(step, prober), prober)
         if isinstance(error, Refusal):
-            donated = Step(self.config.step(step.batch_size or 1), self.donate).donated
-            caller = Caller(
-                KEYWORDS,
-                self.settings.reserve,
-                self.settings.mem_fraction,
-                sorted(donated),
-                max_slowdown,
-                sizes,
-                uses_flags=self.progress is not None,
-            )
+            donated = Step(self.config.step(step.batch_size or 1), self.settings.donate).donated
+            caller = Caller(KEYWORDS, sorted(donated), max_slowdown, sizes, uses_flags=bool(self.on_answer))
             error = advised(error, caller)
         error.report = report
         return error
 
-    def _sizes(self, batch_size: int, multiple: int) -> Iterator[Size]:
+    def _sizes(self, batch_size: int, multiple: int) -> Iterator[Smaller]:
         """The batch size, and each whole-number keyword of `example_args`."""
 
         def fewer_rows(size: int) -> tuple[str, Mapping[str, Any]]:
@@ -194,25 +181,29 @@ class SearchJob:
         def step_with(name: str, size: int) -> TargetedStep:
             return self._captured(self.config.at({**self.config.sizes, name: size}), batch_size)
 
-        step_at = functools.partial(self._captured, self.config)
-        yield Size("batch_size", batch_size, multiple, step_at, fewer_rows)
+        step_at = functools.cache(functools.partial(self._captured, self.config))
+        yield Smaller(Size("batch_size", batch_size, step_at, multiple), fewer_rows)
         for name, value in self.config.whole_keywords().items():
-            yield Size(
-                name, value, 1, functools.partial(step_with, name), functools.partial(maximizing, name)
-            )
+            step_at = functools.cache(functools.partial(step_with, name))
+            yield Smaller(Size(name, value, step_at), functools.partial(maximizing, name))
 
     def _report(
         self, step: TargetedStep, probe: Probe | None, prober: Prober, rows: Sequence[Row] = ()
     ) -> Report:
-        return summarise(step, probe, prober, self.settings, time.perf_counter() - self.started, rows)
+        return summarise(step, probe, prober, time.perf_counter() - self.started, rows)
 
     def _captured(self, config: Config, batch_size: int) -> TargetedStep:
-        step, args = Step(config.step(batch_size), self.donate), config.abstract_arguments(batch_size)
+        step, args = (
+            Step(config.step(batch_size), self.settings.donate),
+            config.abstract_arguments(batch_size),
+        )
         call, captured = step.enter(args, {}, lambda *a, **k: capture(step, a, k), runs=False)
         check_arguments_taken()
         captured.arrangement = Arrangement(args, call)
         axes = step.batch_axes(call, self.settings.batch_axes)
-        return self.settings.targeted(captured, axes, batch_size, config.sizes)
+        return TargetedStep.of(
+            captured, self.settings, batch_axes=axes, batch_size=batch_size, maximized=config.sizes
+        )
 
 
 def settings_of(config: Config, batch_size: int | None) -> dict[str, Any]:

@@ -8,22 +8,22 @@ import jax
 from autofit.api._apply import on_trial
 from autofit.config import Config, copied
 from autofit.rewrite import Plan
-
-_RUNS = 3
+from autofit.runtime import best_times
 
 
 def seconds_per_step(config: Config, plan: Plan, batch_size: int, donate: Any) -> float:
-    """The best of a few runs after a first, each on arguments made for it alone."""
+    """Each run has arguments of its own. Only those that `example_args` did not make are copied."""
     step = on_trial(config.step(batch_size), plan, donate=donate)
 
     def run() -> float:
-        args = jax.block_until_ready(copied(config.arguments(batch_size)))
+        older = {id(x): x for x in jax.live_arrays()}
+        args = copied(config.arguments(batch_size), lambda x: x.copy() if id(x) in older else x)
+        jax.block_until_ready(args)
         start = time.perf_counter()
         jax.block_until_ready((step(*args), [x for x in jax.tree.leaves(args) if _is_alive(x)]))
         return time.perf_counter() - start
 
-    run()
-    return min(run() for _ in range(_RUNS))
+    return best_times({plan: run})[plan]
 
 
 def _is_alive(x: Any) -> bool:

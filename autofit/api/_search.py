@@ -7,18 +7,13 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from autofit._base.checks import suggestion
+from autofit._base.checks import check_choice
 from autofit._base.errors import InputError
 from autofit._base.files import check_output, save
 from autofit.api._job import SearchJob, settings_of
 from autofit.config import Config, arguments_to_keep, check_batch_size, set_up_for
-from autofit.planner import (
-    Precision,
-    Progress,
-    Settings,
-)
+from autofit.planner import SETTINGS, Placement, Precision, Progress, Settings, say_what_compiles
 from autofit.report import Report, tuned_config
-from autofit.rewrite import Placement
 
 _OBJECTIVES = ("batch", "throughput")
 _SIZES = ("batch_size", "batch_multiple", "maximize")
@@ -44,7 +39,7 @@ def search(
     output: str | os.PathLike[str] | None = None,
     force: bool = False,
     config_args: Sequence[str] = (),
-    _progress: Progress | None = None,
+    _progress: Progress = say_what_compiles,
     _on_answer: Callable[[Report], None] | None = None,
 ) -> Report:
     """Finds the fastest plan for a batch size, or the largest batch or other size that fits.
@@ -71,18 +66,8 @@ def search(
       DoesNotFitError: If nothing fits.
     """
     start = time.perf_counter()
-    given: dict[str, Any] = {
-        "budget": budget,
-        "target": target,
-        "precision": precision,
-        "reserve": reserve,
-        "mem_fraction": mem_fraction,
-        "independent_rows": independent_rows,
-        "placement": placement,
-        "host_budget": host_budget,
-    }
-    given = {name: value for name, value in given.items() if value is not None}
-    Settings.parse(**given)
+    given = {name: value for name, value in locals().items() if name in SETTINGS and value is not None}
+    Settings(**given)
     _check_options(batch_size, maximize, max_slowdown, objective)
     is_file = isinstance(config, str | os.PathLike)
     if config_args and not is_file:
@@ -105,9 +90,8 @@ def search(
                 "size fixed. Drop them, or pass --maximize batch_size."
             )
         chosen = {key: value for key, value in settings_of(loaded, fixed).items() if key not in _SIZES}
-        chosen |= given if donate is None else given | {"donate": donate}
-        settings = Settings.parse(**{key: value for key, value in chosen.items() if key != "donate"})
-        job = SearchJob(loaded, settings, chosen.get("donate"), max_slowdown, _progress, start, _on_answer)
+        chosen |= given
+        job = SearchJob(loaded, Settings(**chosen), max_slowdown, start, _progress, _on_answer)
         if name is None:
             report = job.over_batches(fixed, objective == "throughput", measure)
         else:
@@ -147,5 +131,4 @@ def _check_options(batch_size: Any, maximize: Any, max_slowdown: Any, objective:
         raise InputError(
             f"--max-slowdown is a ratio of step times, so it must be 1 or more, not {max_slowdown!r}."
         )
-    if objective not in _OBJECTIVES:
-        raise InputError(f"Unknown objective {objective!r}. {suggestion(objective, _OBJECTIVES)}")
+    check_choice("objective", objective, _OBJECTIVES)

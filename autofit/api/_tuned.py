@@ -105,7 +105,7 @@ def load_tuned(
                 )
         if not all(isinstance(word, str) for word in config_args or ()):
             raise InputError(f"config_args is a command line, so it holds only strings, not {config_args!r}.")
-        parsed = Settings.parse(**settings)
+        parsed = Settings(**settings)
     except InputError as error:
         raise InputError(f"{file}: {error} Correct it there, or search again with --force.") from None
     places = [pathlib.Path(file).resolve().parent / place for place in (config, searched_at or config)]
@@ -136,7 +136,7 @@ def load_tuned(
 
 def _check_names_and_types(own: Mapping[str, tuple[Any, Any]], settings: Mapping[str, Any]) -> None:
     """`own` has the value and the type of each of `load_tuned`'s keywords, and `settings` the others."""
-    known = [*own, *inspect.signature(Settings.parse).parameters]
+    known = [*own, *inspect.signature(Settings).parameters]
     for name in settings.keys() - known:
         raise InputError(f"A tuned config has no setting {name!r}. {suggestion(name, known)}")
     for name, (value, kind) in own.items():

@@ -14,7 +14,7 @@ from autofit.cli._exit_codes import BROKEN_PROMISE, INCONCLUSIVE
 from autofit.cli._progress import announce, progress
 from autofit.config import Config, check_arguments_taken, check_batch_size
 from autofit.report import table
-from autofit.rewrite import Plan, batch_multiple
+from autofit.rewrite import Plan
 
 # The fewest rows for each slice. One row cannot show that rows are mixed.
 _LEAST_ROWS = 2
@@ -138,7 +138,7 @@ def _sizes(flags: argparse.Namespace, config: Config, trial: _Trial) -> _Sizes:
         return _Sizes(config.along(name, batch), least, found, name, words, _POWER_OF_OTHER_SIZES)
     if given:
         return _Sizes(config, given, given)
-    multiple = math.lcm(config.batch_multiple(_ANY_BATCH_SIZE), batch_multiple(trial.plan))
+    multiple = math.lcm(config.batch_multiple(_ANY_BATCH_SIZE), trial.plan.shard_devices or 1)
     least = _LEAST_ROWS * max(slices, 2) * multiple
     largest = usual if isinstance(usual, int) else _GROWTH_WITH_NO_BATCH_SIZE * least
     return _Sizes(config, check_batch_size(min(least, largest)), largest)

@@ -13,22 +13,8 @@ from autofit._base.units import format_bytes
 from autofit.cli import _check, _doctor
 from autofit.cli._exit_codes import NOTHING_FITS
 from autofit.cli._progress import progress
+from autofit.planner import KEYWORDS
 from autofit.report import Report, table
-
-_PLANNING = (
-    "budget",
-    "target",
-    "batch_size",
-    "precision",
-    "reserve",
-    "donate",
-    "independent_rows",
-    "placement",
-    "host_budget",
-    "mem_fraction",
-    "maximize",
-    "max_slowdown",
-)
 
 
 def _tuned_path(config: pathlib.Path) -> pathlib.Path:
@@ -44,7 +30,7 @@ def _plan(flags: argparse.Namespace, **options: Any) -> Report:
                 f"--html {flags.html} would replace the config or the tuned config. Choose another path."
             )
         check_output(flags.html, flags.force)
-    options |= {name: getattr(flags, name) for name in _PLANNING}
+    options |= {name: getattr(flags, name) for name in KEYWORDS}
     report, html = None, flags.html and flags.html.absolute()  # The config may change directory.
     try:
         with progress() as (show, show_answer):

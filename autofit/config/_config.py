@@ -21,29 +21,22 @@ from autofit._base.errors import InputError
 from autofit._base.user_code import blaming_user
 from autofit.capture import KeyOrder, abstract_arguments
 from autofit.config._script import run_file
-from autofit.planner import MAX_BATCH, MAX_SIZE, Settings
+from autofit.planner import MAX_SIZE, SETTINGS, Settings
 from autofit.runtime import Wrapper
 
+# The share of a card in JAX's pool belongs to a machine, and not to a config.
 _SETTINGS = (
-    "budget",
-    "target",
+    *(name for name in SETTINGS if name != "mem_fraction"),
     "batch_size",
     "batch_multiple",
-    "precision",
-    "reserve",
-    "donate",
-    "batch_axes",
-    "independent_rows",
-    "placement",
-    "host_budget",
     "maximize",
 )
 _EXAMPLE = "    def example_args(batch_size):\n        return state, batch"
 
 
 def check_batch_size(value: Any, name: str = "The batch size") -> int:
-    if not is_integer(value) or not 1 <= value <= MAX_BATCH:
-        raise InputError(f"{name} must be a whole number from 1 to {MAX_BATCH:,}, not {value!r}.")
+    if not is_integer(value) or not 1 <= value <= MAX_SIZE:
+        raise InputError(f"{name} must be a whole number from 1 to {MAX_SIZE:,}, not {value!r}.")
     return int(value)
 
 
@@ -212,8 +205,7 @@ def _decorated_with(step: Any) -> dict[str, Any]:
     """What `fit_memory`, `apply` or a tuned config was told about `step`, apart from defaults."""
     if not isinstance(step, Wrapper):
         return {}
-    defaults = {name: p.default for name, p in inspect.signature(Settings.parse).parameters.items()}
-    given = {name: _plain(value) for name, value in step.settings.items() if value != defaults.get(name)}
+    given = {name: _plain(value) for name, value in Settings(**step.settings).given().items()}
     return _decorated_with(vars(step)["__wrapped__"]) | given
 
 

@@ -6,10 +6,10 @@ import operator
 from autofit.cost._constants import MEMORY_OVER_LINKS, TRAITS, Traits
 from autofit.cost._fusion import Fusion, fuse
 from autofit.cost._memory import Profile, body_profiles, profile, stored_bytes
-from autofit.cost._time import Rates, compiled_excess, node_seconds
+from autofit.cost._time import Rates, node_seconds
 from autofit.cost._transfers import waiting_seconds
 from autofit.graph import Graph, Node, Var, uses_host
-from autofit.targets import DEFAULT_LINK, Interconnect, Kernels, Target, host_link, interconnect
+from autofit.targets import DEFAULT_LINK, Interconnect, Target, host_link, interconnect
 
 # All that a plan keeps of a device: its platform, the float32 and bf16 TFLOP/s, and the GB/s of its memory.
 Summary = tuple[str, float, float, float]
@@ -87,10 +87,6 @@ class CostModel:
 
     def seconds(self, graph: Graph) -> float:
         return sum(self.node_seconds(graph))
-
-    def compiled_excess(self, graph: Graph, kernels: Kernels) -> float:
-        """What to add to `seconds`, once `graph` is known to compile to `kernels`. It may be negative."""
-        return compiled_excess(graph, kernels, self.rates, self.traits)
 
 
 # A middling accelerator, for a plan that names no device, as one written by hand does not.

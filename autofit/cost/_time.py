@@ -14,7 +14,7 @@ from autofit.cost._kernels import KERNELS
 from autofit.cost._products import shape_efficiency
 from autofit.graph import Graph, Node, inner_graphs, ragged, regions, remembered
 from autofit.graph.kinds import ELEMENTWISE, LIGHT, PRODUCTS
-from autofit.targets import Interconnect, Kernels
+from autofit.targets import Interconnect
 
 _MULTIPLYING = PRODUCTS | ragged.PRODUCTS | KERNELS
 _NARROW = frozenset(map(jnp.dtype, (jnp.bfloat16, jnp.float16)))
@@ -48,29 +48,6 @@ def link_seconds(moved: Traffic, links: Interconnect, traits: Traits) -> float:
     """The time of one collective, with nothing beside it."""
     latency = traits.launch_seconds + (moved.devices - 1) * traits.efficiency.hop_seconds
     return moved.sent and latency + moved.sent / (traits.efficiency.link * links.rate(moved.devices))
-
-
-def compiled_excess(graph: Graph, kernels: Kernels, rates: Rates, traits: Traits) -> float:
-    """How much longer the `kernels` that `graph` compiled to take than those that were expected of it.
-
-    A product's arithmetic does not depend on the compiler, so the graph's figure stands, unless the bytes
-    that were fused into the products take longer still.
-    """
-    bandwidth = traits.efficiency.bandwidth * rates.bandwidth
-    plain, products = _expected(graph, rates, traits)
-    real = sum(runs * _launched(size / bandwidth, traits) for size, runs in kernels.plain)
-    return real - plain + max(kernels.product_bytes / bandwidth - products, 0)
-
-
-def _expected(graph: Graph, rates: Rates, traits: Traits) -> tuple[float, float]:
-    """The time of the kernels without a product, and of those with one."""
-    times, _, loops = _own_costs(graph, rates, traits)
-    products = sum(time for node, time in zip(graph.nodes, times) if node.op in _MULTIPLYING)
-    plain = sum(times) - products
-    for trips, inside in loops.values():
-        for its_plain, its_products in (_expected(body, rates, traits) for body in inside):
-            plain, products = plain + trips * its_plain, products + trips * its_products
-    return plain, products
 
 
 class _OwnCosts(NamedTuple):

@@ -19,6 +19,8 @@ _COMPILERS = (
     # These decide the size of a GPU program's code, and of its kernels' workspaces.
     *("nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12", "nvidia-cudnn-cu13", "nvidia-cudnn-cu12"),
 )
+# An entry takes a few kilobytes. Past this many, the older half is deleted.
+_MOST_ENTRIES = 4096
 # What reaches a compiler by other ways than the module and its options.
 _VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
 _COMPILER_SETTINGS = (
@@ -50,28 +52,29 @@ def _flags(variable: str) -> str | bytes:
     return pathlib.Path(text).read_bytes() if os.path.isfile(text) else text
 
 
+def _folder() -> pathlib.Path:
+    if named := os.environ.get("AUTOFIT_CACHE_DIR"):
+        return pathlib.Path(named)
+    import platformdirs  # A bare checkout can do without it, by naming the folder.
+
+    return platformdirs.user_cache_path("autofit")
+
+
 def _path(key: Any) -> pathlib.Path:
     settings = [*map(_flags, _VARIABLES), *map(jax.config.values.get, _COMPILER_SETTINGS)]
-    digest = hashlib.sha256(repr((key, _versions(), settings)).encode()).hexdigest()[:32]
-    return pathlib.Path(os.environ.get("AUTOFIT_CACHE_DIR") or _default_folder(), f"{digest}.json")
+    return _folder() / f"{hashlib.sha256(repr((key, _versions(), settings)).encode()).hexdigest()[:32]}.json"
 
 
-def _default_folder() -> str:
-    import platformdirs  # A checkout that is not installed may lack it, and name a folder instead.
-
-    return platformdirs.user_cache_dir("autofit")
-
-
-def _checksum(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+def _checksum(path: pathlib.Path, value: Any) -> str:
+    return hashlib.sha256(json.dumps([path.name, value], sort_keys=True).encode()).hexdigest()[:16]
 
 
 def load(key: Any) -> Any:
     """What was stored under `key`, or None."""
     try:
-        entry = json.loads(_path(key).read_bytes())
-        return entry["value"] if entry["checksum"] == _checksum(entry["value"]) else None
-    except (OSError, ValueError, KeyError, TypeError):
+        entry = json.loads((path := _path(key)).read_bytes())
+        return entry["value"] if entry["checksum"] == _checksum(path, entry["value"]) else None
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None
 
 
@@ -80,4 +83,10 @@ def store(key: Any, value: Any) -> None:
     with contextlib.suppress(OSError, TypeError):  # A compiler option need not be fit for JSON.
         path = _path(key)
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, json.dumps({"checksum": _checksum(value), "value": value}))
+        write_atomically(path, json.dumps({"checksum": _checksum(path, value), "value": value}))
+        entries = list(
+            path.parent.glob("[0-9a-f]" * 32 + ".json")
+        )  # The folder may hold the user's files too.
+        if len(entries) > _MOST_ENTRIES:
+            for old in sorted(entries, key=os.path.getmtime)[: -_MOST_ENTRIES // 2]:
+                old.unlink()

@@ -1,17 +1,16 @@
 """What each plan is estimated to cost, for one step on one kind of device. Nothing is compiled."""
 
-import copy
 import functools
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 from autofit import targets
+from autofit._base.collector import collector_paused
 from autofit._base.units import Budget
 from autofit.cost import Boundary, CostModel, pinned_bytes
 from autofit.graph import Program
 from autofit.rewrite import Estimate, Plan, Rewriter, placement_part, visible_part
-from autofit.targets import Kernels, Target
+from autofit.targets import Target
 
 
 class Costing:
@@ -24,10 +23,10 @@ class Costing:
         given: Mapping[str, Any],
         target: Target | None = None,
         host_budget: Budget | None = None,
-        placement: str = "keep",
+        permissions: frozenset[str] = frozenset(),
     ) -> None:
         self._rewriter, self.cost, self.given = rewriter, cost, given
-        self.target, self.host_budget, self.placement = target, host_budget or Budget(), placement
+        self.target, self.host_budget, self.permissions = target, host_budget or Budget(), permissions
         self._estimates: dict[Plan, Estimate] = {}
         self._boundaries: dict[Plan, Boundary] = {}
 
@@ -40,22 +39,13 @@ class Costing:
             self._boundaries[visible] = Boundary(self.program(visible), self.cost)
         return self._boundaries[visible]
 
+    @collector_paused()
     def estimate(self, plan: Plan) -> Estimate:
         if plan not in self._estimates:
             graph, boundary = self.program(plan).graph, self.boundary(plan)
             seconds = self.cost.seconds(graph) + boundary.seconds
             self._estimates[plan] = Estimate(boundary.total_bytes, self.cost.working_bytes(graph), seconds)
         return self._estimates[plan]
-
-    def seconds(self, plan: Plan, kernels: Kernels) -> float:
-        """The estimated time of `plan`, given the `kernels` that it compiled to."""
-        return self.estimate(plan).seconds + self.cost.compiled_excess(self.program(plan).graph, kernels)
-
-    def allowing(self, placement: str) -> "Costing":
-        """The same estimates, had the user given this `placement`, and all the host memory that it takes."""
-        other = copy.copy(self)
-        other.placement, other.host_limit = placement, sys.maxsize
-        return other
 
     @functools.cached_property
     def host_limit(self) -> int:

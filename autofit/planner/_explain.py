@@ -127,11 +127,11 @@ def _describe(v: Var, node: Node, makers: dict[Var, Node]) -> str:
     return f"result of {node.op}"
 
 
-def _batched(graph: Graph, batch_size: int | None) -> set[Var]:
-    if batch_size != 1:
-        return batch_values(graph)
-    # An axis of one row cannot be followed, and the next best axis would be taken for the batch.
-    return {v for node in graph.walk() for v in (*node.inputs, *node.outputs) if 1 in v.shape}
+def _batched(graph: Graph, step: TargetedStep) -> set[Var]:
+    inputs = step.costing.program(Plan()).graph.inputs
+    if any(inputs[i].shape[dim] == 1 for i, dim in step.batch_dims) or step.batch_size == 1:
+        return {v for node in graph.walk() for v in (*node.inputs, *node.outputs) if 1 in v.shape}
+    return batch_values(graph)
 
 
 def breakdown(step: TargetedStep, plan: Plan, probe: Probe | None = None) -> Breakdown:
@@ -164,7 +164,7 @@ def _brought_to(found: Breakdown, peak: int, fixed: int) -> Breakdown:
 
 def _estimated(step: TargetedStep, plan: Plan) -> Breakdown:
     graph, cost, boundary = step.costing.program(plan).graph, step.costing.cost, step.costing.boundary(plan)
-    memory, batched = cost.profile(graph), _batched(graph, step.batch_size)
+    memory, batched = cost.profile(graph), _batched(graph, step)
     shares = Counter(dict.fromkeys(_SHARES.values(), 0))
     grouped = defaultdict(list)
     for item in _alive(graph, memory, cost, roles(graph).phases, batched):

@@ -1,8 +1,8 @@
-"""Compiling plans for the target, and correcting the cost model by what comes back."""
+"""Compiling plans for the target, and keeping what comes back."""
 
 import dataclasses
 import functools
-import math
+import logging
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,22 +11,29 @@ import jax
 
 from autofit import _compat as compat
 from autofit._base.errors import AutofitError, TargetError
+from autofit._base.log import say
 from autofit.planner import _cache
+from autofit.planner._calibration import Calibration
+from autofit.planner._options import Option, Room
 from autofit.planner._peers import Peers
-from autofit.planner._results import Probe
+from autofit.planner._results import Probe, sizes_in_words
 from autofit.planner._step import TargetedStep
-from autofit.rewrite import Plan, Room, in_use, offloads, visible_part
-from autofit.targets import BACKENDS, Kernels, Memory, compile_rounds, measure, measure_apart, read_kernels
+from autofit.rewrite import Plan, offloads
+from autofit.targets import Memory, compile_rounds, measure, measure_apart
 
-# Told of each probe twice: what is about to be compiled, with None, and then its result.
+# Told of each compile as it starts, with None, and of each probe.
 Progress = Callable[[Plan, TargetedStep, Probe | None], None]
 
 # A compile that ran out of memory gives no figure. The plan is taken to be at least this far over the budget.
 _OVER_WHEN_UNSIZED = 1.25
-# However small the temporaries compile to, the next plan is not believed to take under this share.
-_LEAST_CORRECTION = 0.05
-# No published step's time is corrected by more than 1.41x. What is over this is put down to the plan itself.
-_MOST_SHARED_CORRECTION = 1.5
+# How many of the latest compiles the estimates are corrected by.
+_REMEMBERED = 16
+
+
+def say_what_compiles(plan: Plan, step: TargetedStep, probe: Probe | None) -> None:
+    if probe is None:
+        sizes = f" at {sizes_in_words(step.batch_size, step.maximized)}" if step.batch_size else ""
+        say(f"compiling {step.captured.name}{sizes} for {step.target}: {plan.describe()}", logging.INFO)
 
 
 @dataclasses.dataclass
@@ -39,6 +46,7 @@ class Prober:
     """The compiles of one tuning run. `earlier` are probes of the same step at other shapes.
 
     Attributes:
+      calibration: What the compiles so far say of the estimates.
       extra_options: What the compiler turned out to need, for want of a device.
     """
 
@@ -47,7 +55,7 @@ class Prober:
         budget: int,
         peers: Peers | None = None,
         earlier: Sequence[Probe] = (),
-        progress: Progress | None = None,
+        progress: Progress = say_what_compiles,
     ) -> None:
         self.budget, self.peers, self.earlier, self.progress = budget, peers or Peers(), earlier, progress
         self.probes: list[Probe] = []
@@ -56,60 +64,39 @@ class Prober:
         self.extra_options: dict[str, Any] = {}
         self._built: dict[tuple[TargetedStep, Plan], Built] = {}
         self._measured: dict[Any, dict[str, Any]] = {}  # This run's own figures, which outrank the cache's.
+        self._calibrate()
 
-    def correction(self, plan: Plan, working: float) -> float:
-        """Compiled over estimated working memory, for the probe that is most like this one."""
-        techniques = set(in_use(plan))
+    def room(self, step: TargetedStep, chance: float) -> Room:
+        """The estimated working memory with which a plan would fit the budget, with that `chance`."""
 
-        def distance(probe: Probe) -> float:
-            unlike = len(techniques.symmetric_difference(in_use(probe.plan)))
-            return abs(math.log((probe.working_bytes + 1) / (working + 1))) + unlike
-
-        known = (probe for probe in (*reversed(self.probes), *self.earlier) if not probe.memory.failure)
-        nearest = min(known, key=distance, default=None)
-        if nearest is None or not nearest.working_bytes:
-            return 1.0
-        is_lean = any(t.changes == "nothing" and not t.slices_batch for t in in_use(nearest.plan))
-        if is_lean and plan == visible_part(plan):
-            return 1.0  # What a lean plan leaves is mostly scratch, whose error says little of the whole.
-        fixed = nearest.model_bytes - nearest.working_bytes
-        return max((nearest.peak_bytes - fixed) / nearest.working_bytes, _LEAST_CORRECTION)
-
-    def predict(self, step: TargetedStep, plan: Plan) -> int:
-        fixed, working, _ = step.costing.estimate(plan)
-        return int(fixed + working * self.correction(plan, working))
-
-    def seconds(self, step: TargetedStep, plan: Plan) -> float:
-        """The estimate, corrected as it was for the probe with most of these techniques and no other.
-
-        Without one it gets the least correction so far: a plan's own loops and copies may be what slowed it.
-        """
-        known = [probe for probe in (*reversed(self.probes), *self.earlier) if probe.model_seconds]
-        alike = [probe for probe in known if set(in_use(probe.plan)) <= set(in_use(plan))]
-        alike.sort(key=lambda probe: (probe.plan != plan, -len(in_use(probe.plan))))
-        factor = min((probe.seconds / probe.model_seconds for probe in alike[:1] or known), default=1.0)
-        factor = factor if alike else min(factor, _MOST_SHARED_CORRECTION)
-        return factor * step.costing.estimate(plan).seconds
-
-    def room(self, step: TargetedStep, aim: float = 1.0) -> Room:
-        """The share `aim` of the estimated working memory that would compile to the budget."""
-
+        @functools.cache
         def room(plan: Plan) -> float:
-            spare = max(self.budget - step.costing.boundary(plan).total_bytes, 1)
-            return aim * spare / self.correction(plan, spare / self.correction(plan, spare))
+            fixed = step.costing.boundary(plan).total_bytes
+            return self.calibration.room(
+                Option(plan, fixed, max(self.budget - fixed, 0), 0), self.budget, chance
+            )
 
         return room
 
+    def probes_of(self, step: TargetedStep) -> dict[Plan, Probe]:
+        """The latest for each plan. A search has those of other sizes too."""
+        sizes = step.batch_size, step.maximized
+        return {probe.plan: probe for probe in self.probes if (probe.batch_size, probe.maximized) == sizes}
+
+    def _calibrate(self) -> None:
+        latest = {probe.option: probe for probe in (*self.earlier, *self.probes) if not probe.memory.failure}
+        self.calibration = Calibration(
+            [(option, p.peak_bytes) for option, p in latest.items()][-_REMEMBERED:]
+        )
+
     def probe(self, step: TargetedStep, plan: Plan, fresh: bool = False) -> Probe:
         """The compiler's figure for `plan`. Unless `fresh`, one from the cache will do."""
-        if self.progress:
-            self.progress(plan, step, None)
-        predicted, spent = self.predict(step, plan), self.compile_seconds
-        memory, kernels = self._compiled(step, plan, fresh)
+        fixed, working, seconds = estimate = step.costing.estimate(plan)
+        predicted, spent = int(self.calibration.bytes(Option(plan, *estimate))), self.compile_seconds
+        memory = self._compiled(step, plan, fresh)
         if not memory.sized:
             guess = max(predicted, int(_OVER_WHEN_UNSIZED * self.budget))
             memory = dataclasses.replace(memory, temporaries=guess)
-        fixed, working, seconds = step.costing.estimate(plan)
         host_bytes = step.costing.per_process(plan, memory.host)
         # What the user's own step keeps on the host is no reason to refuse it.
         host_is_short = offloads(plan) and host_bytes > step.costing.host_limit_for(plan)
@@ -125,29 +112,28 @@ class Prober:
             options=step.lowering.options(plan, step.target.platform) | self.extra_options,
             maximized=step.maximized,
             host_bytes=host_bytes,
-            model_seconds=seconds,
-            seconds=step.costing.seconds(plan, kernels) if kernels else self.seconds(step, plan),
+            seconds=seconds,
         )
         self.probes.append(probe)
+        self._calibrate()
         if not probe.fits:
             self._built.pop((step, plan), None)
-        if self.progress:
-            self.progress(plan, step, probe)
+        self.progress(plan, step, probe)
         return probe
 
     def built(self, step: TargetedStep, plan: Plan) -> Built | None:
         """The executable behind a probe that fitted, unless its figure came from the cache."""
         return self._built.get((step, plan))
 
-    def _compiled(self, step: TargetedStep, plan: Plan, fresh: bool) -> tuple[Memory, Kernels | None]:
+    def _compiled(self, step: TargetedStep, plan: Plan, fresh: bool) -> Memory:
         try:
             entry = self._entry(step, plan, fresh)
         except TargetError as error:
             if not offloads(plan):
                 raise
-            return Memory(rejected=True, sized=False, failure=str(error).splitlines()[0]), None
+            return Memory(rejected=True, sized=False, failure=str(error).splitlines()[0])
         self.extra_options = entry["extra_options"]
-        return Memory(**entry["memory"]), Kernels(*entry["kernels"]) if entry.get("kernels") else None
+        return Memory(**entry["memory"])
 
     def _entry(self, step: TargetedStep, plan: Plan, fresh: bool) -> dict[str, Any]:
         """A figure is kept under all that reaches the compiler, so nothing can be left out of its key."""
@@ -164,6 +150,7 @@ class Prober:
         )
         entry = None if fresh else self.peers.common(self._measured.get(key) or _cache.load(key))
         if entry is None:
+            self.progress(plan, step, None)
             entry = self._measured[key] = self._agreed(step, plan, lowered[0])
             if entry["memory"]["sized"]:  # Other users of the card may be why it ran out.
                 _cache.store(key, entry)
@@ -208,9 +195,7 @@ class Prober:
             self.extra_options = self.extra_options | fallback
             return self._measure(step, plan, self._lower(step, plan))
         self._built[step, plan] = Built(lowered, compiled)
-        text = compiled.as_text() if compiled and BACKENDS[step.target.platform].runs_in_turn else None
-        kernels = read_kernels(text or "")
-        return {"memory": dataclasses.asdict(memory), "kernels": kernels, "extra_options": self.extra_options}
+        return {"memory": dataclasses.asdict(memory), "extra_options": self.extra_options}
 
 
 _COMPILER_ERRORS = (RuntimeError, SystemError, NotImplementedError, ValueError)

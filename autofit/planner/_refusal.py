@@ -1,26 +1,23 @@
 """Saying that nothing fits. This is cheap: what would fit is left to `advice`, for a refusal that is read."""
 
+from collections.abc import Callable, Collection
+
 from autofit._base.errors import DoesNotFitError
 from autofit._base.units import format_bytes
-from autofit.planner._goal import Goal
-from autofit.planner._ladder import ladder
 from autofit.planner._prober import Prober
 from autofit.planner._results import Probe, sizes_in_words
 from autofit.planner._step import TargetedStep
 from autofit.rewrite import Plan, offloads
 
 
-def least_probe(step: TargetedStep, prober: Prober) -> Probe | None:
-    probes = [p for p in probes_of(step, prober) if p.memory.sized]
+def least_probe(
+    step: TargetedStep, prober: Prober, among: Callable[[Plan], bool] = lambda plan: True
+) -> Probe | None:
+    probes = [p for p in prober.probes_of(step).values() if p.memory.sized and among(p.plan)]
     probes = [
         p for p in probes if not offloads(p.plan) or p.host_bytes <= step.costing.host_limit_for(p.plan)
     ]
-    return min(probes, key=lambda probe: probe.peak_bytes, default=None)
-
-
-def probes_of(step: TargetedStep, prober: Prober) -> list[Probe]:
-    """A search's prober has those of other sizes too."""
-    return [p for p in prober.probes if (p.batch_size, p.maximized) == (step.batch_size, step.maximized)]
+    return min(probes, key=lambda probe: (probe.peak_bytes, probe.option.price), default=None)
 
 
 class Refusal(DoesNotFitError):
@@ -29,14 +26,16 @@ class Refusal(DoesNotFitError):
     Attributes:
       least: The probe that came closest, if the compiler gave a figure for any.
       plan: Its plan, or else the placement with the lowest floor.
+      assured: The closest of the probes that are made whatever the budget, so that one above it is met.
       is_floor: Whether the arguments and results alone are over the budget, and nothing was compiled.
     """
 
-    def __init__(self, step: TargetedStep, goal: Goal, prober: Prober) -> None:
+    def __init__(self, step: TargetedStep, prober: Prober, always_tried: Collection[Plan] = ()) -> None:
         least, budget = least_probe(step, prober), prober.budget
-        plan = least.plan if least else min(ladder(step.costing, goal, Plan()), key=step.floor_bytes)
+        plan = least.plan if least else min(step.ladder(step.base), key=step.floor_bytes)
         needed = least.peak_bytes if least else step.floor_bytes(plan)
-        self.step, self.goal, self.prober, self.least, self.plan = step, goal, prober, least, plan
+        self.step, self.prober, self.least, self.plan = step, prober, least, plan
+        self.assured = least_probe(step, prober, always_tried.__contains__)
         self.is_floor = least is None and needed > budget
 
         sizes = f" at {sizes_in_words(step.batch_size, step.maximized)}" if step.batch_size else ""
@@ -44,7 +43,7 @@ class Refusal(DoesNotFitError):
         if least:
             lines.append(f"The least memory reached is {format_bytes(needed)} (compiled), with {plan!r}.")
         elif self.is_floor:
-            why = "and no plan may move those" if plan == Plan() else f"even with {plan.describe()}"
+            why = "and no plan may move those" if plan == step.base else f"even with {plan.describe()}"
             lines.append(
                 f"Its arguments and outputs alone take {format_bytes(needed)}, {why}. That is a floor: "
                 "temporaries come on top of it."

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from autofit._base.units import format_bytes
+from autofit.planner._options import Option
 from autofit.rewrite import Plan
 from autofit.targets import Memory
 
@@ -26,7 +27,7 @@ class Probe:
       options: The compiler options that it was compiled with.
       maximized: In a search for another size than the batch's, its name and its value here.
       host_bytes: The host memory that each process pins.
-      model_seconds: The cost model's time for one step. `seconds` is that as the compiled kernels correct it.
+      seconds: The estimated time of one step.
     """
 
     plan: Plan
@@ -40,12 +41,15 @@ class Probe:
     options: Mapping[str, Any]
     maximized: Mapping[str, int] = dataclasses.field(default_factory=dict)
     host_bytes: int = 0
-    model_seconds: float = 0.0
     seconds: float = 0.0
 
     @property
     def peak_bytes(self) -> int:
         return self.memory.total
+
+    @property
+    def option(self) -> Option:
+        return Option(self.plan, self.model_bytes - self.working_bytes, self.working_bytes, self.seconds)
 
     def size(self) -> str:
         """Its memory in words. A compile that itself ran out of memory has only a guess for `peak_bytes`."""

@@ -1,92 +1,71 @@
 """What the user asked for, checked before any tracing starts."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from autofit import targets
-from autofit._base.errors import InputError
-from autofit._base.units import Budget, parse_budget, parse_reserve
-from autofit.capture import Captured
-from autofit.planner._goal import Goal, check_placement, check_precision
-from autofit.planner._step import TargetedStep
+from autofit._base.checks import check_choice, check_switch
+from autofit._base.units import parse_budget, parse_reserve
 
-
-def check_independent_rows(value: Any) -> None:
-    if not isinstance(value, bool):
-        raise InputError(f"independent_rows must be True or False, not {value!r}.")
+Precision = Literal["exact", "allow-bf16", "bf16"]
+Placement = Literal["keep", "allow-shard", "allow-offload", "allow-any"]
+# What each value of a setting permits, from the least to the most.
+PERMITS = {
+    "placement": {
+        "keep": set(),
+        "allow-shard": {"shard"},
+        "allow-offload": {"offload"},
+        "allow-any": {"shard", "offload"},
+    },
+    "precision": {"exact": set(), "allow-bf16": {"bf16"}, "bf16": {"bf16"}},
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    budget: Budget
-    target: str
-    precision: str
-    reserve: int
+    """The keywords that `fit_memory`, `search`, a config and the command share, as they were given."""
+
+    budget: int | str = "auto"
+    target: str = "auto"
+    precision: str = "exact"
+    reserve: int | str = 0
+    donate: Any = None
     batch_axes: Any = None
-    mem_fraction: float | None = None
     independent_rows: bool = False
     placement: str = "keep"
-    host_budget: Budget = dataclasses.field(default_factory=Budget)
+    host_budget: int | str = "auto"
+    mem_fraction: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, values in PERMITS.items():
+            check_choice(name, getattr(self, name), list(values))
+        check_switch("independent_rows", self.independent_rows)
+        targets.parse_name(self.target)
+        if self.mem_fraction is not None:
+            targets.pool_fraction(self.mem_fraction)
+        parse_budget(self.budget)
+        parse_reserve(self.reserve)
+        parse_budget(self.host_budget, "host_budget")
 
     @classmethod
-    def parse(
-        cls,
-        budget: Any = "auto",
-        target: str = "auto",
-        precision: str = "exact",
-        reserve: Any = 0,
-        batch_axes: Any = None,
-        mem_fraction: float | None = None,
-        independent_rows: bool = False,
-        placement: str = "keep",
-        host_budget: Any = "auto",
-    ) -> "Settings":
-        check_precision(precision)
-        check_placement(placement)
-        check_independent_rows(independent_rows)
-        targets.parse_name(target)
-        if mem_fraction is not None:
-            targets.pool_fraction(mem_fraction)
-        budget, reserve = parse_budget(budget), parse_reserve(reserve)
-        host_budget = parse_budget(host_budget, "host_budget")
-        return cls(
-            budget,
-            target,
-            precision,
-            reserve,
-            batch_axes,
-            mem_fraction,
-            independent_rows,
-            placement,
-            host_budget,
-        )
+    def among(cls, names: dict[str, Any]) -> "Settings":
+        """From a function's keywords, or the command's flags."""
+        return cls(**{name: names[name] for name in SETTINGS if name in names})
+
+    def replace(self, **changes: Any) -> "Settings":
+        return dataclasses.replace(self, **changes)
+
+    def given(self) -> dict[str, Any]:
+        """Those that differ from their defaults."""
+        return {name: value for name, value in vars(self).items() if value != getattr(Settings, name)}
 
     @property
-    def goal(self) -> Goal:
-        return Goal.of(self.precision, self.placement)
-
-    def targeted(
-        self,
-        captured: Captured,
-        batch_axes: tuple[tuple[str, int], ...],
-        batch_size: int | None = None,
-        maximized: Mapping[str, int] | None = None,
-    ) -> TargetedStep:
-        target = self.resolve(captured)
-        return TargetedStep(
-            captured,
-            target,
-            batch_axes,
-            batch_size,
-            maximized,
-            self.independent_rows,
-            self.host_budget,
-            self.placement,
-        )
-
-    def resolve(self, captured: Captured) -> targets.Target:
-        return targets.resolve(self.target, captured.devices)
+    def permissions(self) -> frozenset[str]:
+        return frozenset().union(*(values[getattr(self, name)] for name, values in PERMITS.items()))
 
     def allowance(self, target: targets.Target) -> targets.Allowance:
-        return targets.usable(target, self.budget, reserve=self.reserve, mem_fraction=self.mem_fraction)
+        budget, reserve = parse_budget(self.budget), parse_reserve(self.reserve)
+        return targets.usable(target, budget, reserve=reserve, mem_fraction=self.mem_fraction)
+
+
+SETTINGS = tuple(field.name for field in dataclasses.fields(Settings))

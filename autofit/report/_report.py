@@ -20,8 +20,7 @@ class Report(Findings):
       batch_size: The batch size, if this comes from `search`.
       maximized: From `search(maximize=...)`, the size that was found, as in `{"length": 131072}`.
       flops: The plan's FLOPs, counted on the graph. `untouched_flops` are the original step's.
-      seconds: The estimated time of one step, corrected from the kernels that it compiled to. `slowdown`
-        is its time over the untouched step's.
+      seconds: The estimated time of one step. `slowdown` is that over the untouched step's.
       probes: Each candidate that the compiler was asked about, in order.
       frontier: From `search`, the largest batch for each way to train. Empty if another size was
         maximised.

@@ -10,25 +10,21 @@ from autofit import targets
 from autofit.capture import Arrangement
 from autofit.cost import flops
 from autofit.graph import kinds
-from autofit.planner import Probe, Prober, Row, Settings, TargetedStep, explain, probes_of
+from autofit.planner import Probe, Prober, Row, TargetedStep, explain
 from autofit.report._report import Report
-from autofit.rewrite import Plan, Technique, in_use
-
-# A time under this share of another needs a reason.
-_FASTER = 0.98
+from autofit.rewrite import Plan, in_use
 
 
 def summarise(
     step: TargetedStep,
     probe: Probe | None,
     prober: Prober,
-    settings: Settings,
     seconds: float,
     frontier: Sequence[Row] = (),
 ) -> Report:
     """With no `probe`, the step was refused without a compile, and the report is of its estimate."""
     plan, target = probe.plan if probe else Plan(), step.target
-    allowance = settings.allowance(target)
+    allowance = step.settings.allowance(target)
     notes = [*allowance.notes, *step.notes(plan), compat.untested_note()]
     if extra := [f"{name}={value}" for name, value in prober.extra_options.items()]:
         notes.append(
@@ -37,21 +33,17 @@ def summarise(
     host_bytes = probe.host_bytes if probe else 0
     notes.append(targets.pinning_advice(target, host_bytes, step.device_count(plan)))
     notes += [f"{p.memory.failure} That plan was passed over." for p in prober.probes if p.memory.failure]
-    placing = settings.goal.placing_techniques()
+    placing = [technique for technique in step.techniques if technique.moves_arguments]
     notes += [f"{why}." for technique in placing if (why := technique.obstacle(step.costing))]
     if (devices := step.device_count(plan)) < (target.count or 0):
         why = "the plan needs no more" if placing else 'autofit shards it only with placement="allow-shard"'
         why = "its own mesh is kept" if len(step.captured.devices) > 1 else why
         notes.append(f"The step uses {devices} of the {target.count} devices of {target}: {why}.")
-    compiled = probes_of(step, prober)
-    # Two times are compared only if both are corrected from their own compiles, or neither is.
-    untouched = next((p.seconds for p in compiled if p.plan == Plan() and p.memory.sized), 0)
-    slowdown = probe.seconds / untouched if probe and untouched else step.costing.slowdown(plan)
-    notes += _why_faster(step, plan) if slowdown < _FASTER else []
+    compiled, estimate = list(prober.probes_of(step).values()), step.costing.estimate(plan)
     return Report(
         name=step.captured.name,
         plan=plan,
-        peak_bytes=probe.peak_bytes if probe else prober.predict(step, plan),
+        peak_bytes=probe.peak_bytes if probe else estimate.fixed + estimate.working,
         budget_bytes=prober.budget,
         host_bytes=host_bytes,
         host_budget_bytes=step.costing.host_limit_for(plan),
@@ -62,8 +54,8 @@ def summarise(
         fingerprint=step.captured.fingerprint,
         flops=flops(step.costing.program(plan).graph),
         untouched_flops=flops(step.costing.program(Plan()).graph),
-        seconds=probe.seconds if probe else step.costing.estimate(plan).seconds,
-        slowdown=slowdown,
+        seconds=estimate.seconds,
+        slowdown=step.costing.slowdown(plan),
         planning_seconds=seconds - prober.compile_seconds,
         compile_seconds=prober.compile_seconds,
         probes=tuple(prober.probes),
@@ -75,16 +67,6 @@ def summarise(
     )
 
 
-def _why_faster(step: TargetedStep, plan: Plan) -> list[str]:
-    """From each technique that one would expect to cost time, and that the plan is faster with."""
-
-    def gains(technique: Technique) -> bool:
-        without = step.costing.estimate(plan.replace(**technique.defaults))
-        return step.costing.estimate(plan).seconds < _FASTER * without.seconds
-
-    return [technique.why_faster for technique in in_use(plan) if technique.why_faster and gains(technique)]
-
-
 def _worth_showing(rows: Sequence[Row], step: TargetedStep) -> tuple[Row, ...]:
     """Less the estimates that repeat another row, or that lower a precision which is already as low."""
 
@@ -94,8 +76,8 @@ def _worth_showing(rows: Sequence[Row], step: TargetedStep) -> tuple[Row, ...]:
         return Counter(v.dtype for node in products for v in node.inputs)
 
     def rounds_nothing(plan: Plan) -> bool:
-        rounding = [t for t in in_use(plan) if t.changes == "precision"]
-        settings = {name: getattr(plan, name) for technique in rounding for name in technique.defaults}
+        rounding = [t for t in in_use(plan) if t.tolerance]
+        settings = {name: getattr(plan, name) for technique in rounding for name in technique.settings}
         return bool(rounding) and operand_types(Plan().replace(**settings)) == operand_types(Plan())
 
     # If the user asked for that precision, the chosen row has it, and those like it are the ones to compare.

@@ -43,7 +43,7 @@ def frontier(report: Findings) -> Table:
         for row in report.frontier
     ]
     headings = ("", "plan", ">batch", ">memory", "", ">examples/s", "")
-    rounding = {t.name for row in report.frontier for t in in_use(row.plan) if t.changes == "precision"}
+    rounding = {t.name for row in report.frontier for t in in_use(row.plan) if t.tolerance}
     warning = "".join(f" {name} changes results." for name in sorted(rounding))
     return Table(f"The largest batch of each kind, and the choice (*).{warning}", headings, rows)
 

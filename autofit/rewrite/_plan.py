@@ -1,22 +1,21 @@
 """What to do to a step, as settings that hold across JAX releases."""
 
 import dataclasses
-import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from autofit._base.checks import suggestion
 from autofit._base.errors import InputError
-from autofit.rewrite._technique import TECHNIQUES, Change, Technique
+from autofit.cost import Summary
+from autofit.rewrite._checks import checked
+from autofit.rewrite._technique import TECHNIQUES, Technique
 
 FORMAT_VERSION = 1
 
 
-@dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Plan:
     """How to rewrite a step. `Plan()` leaves it as it is.
-
-    Each setting belongs to a technique. The first four may be given by position, and the others by name.
 
     Attributes:
       microbatches: Run the batch in this many slices, with the full batch's result.
@@ -31,9 +30,16 @@ class Plan:
         they treat examples independently.
       remat_for: The device that `remat` is solved for: its platform, its float32 and bf16 TFLOP/s, and its
         GB/s. The planner sets this. By default it is a middling GPU.
+      tiles: A count for each kind of wide value, such as `{"attention": 64}`. With None, a share or "max"
+        for `remat` tiles what it must. With `()`, nothing is tiled.
+      skip_masked: Leave out of tiled attention the keys that its mask hides.
+      layerwise: Update each layer inside the backward loop.
       shard: The last thing to shard, of "batch", "optimizer", "gradients" and "weights".
       shard_devices: How many devices a step with no mesh code is sharded over. By default, the target's.
       shard_batch_axes: Like `batch_axes`, for the axis to spread over the devices.
+      offload: The share of each kind of state to keep in host memory, such as `{"weights": 0.5}`.
+      offload_residuals: The share of the residuals that waits in host memory.
+      residuals: What those are: "all", "products" or "inputs". The rest is recomputed.
       xla_remat: Leave XLA's own rematerialization pass on, as plain `jax.jit` does on a GPU.
     """
 
@@ -41,51 +47,37 @@ class Plan:
     remat: float | str | None = None
     bf16: bool = False
     batch_axes: tuple[tuple[str, int], ...] = ()
-    # The other settings that differ from their defaults. `dataclasses.replace` hands these on.
-    _others: dataclasses.InitVar[tuple[tuple[str, Any], ...]] = ()
+    _: dataclasses.KW_ONLY
+    independent_rows: bool = False
+    remat_for: Summary | None = None
+    tiles: Any = None
+    skip_masked: bool = True
+    layerwise: bool = False
+    shard: str | None = None
+    shard_devices: int | None = None
+    shard_batch_axes: tuple[tuple[str, int], ...] = ()
+    offload: Any = ()
+    offload_residuals: float = 0.0
+    residuals: str = "all"
+    xla_remat: bool = False
 
-    def __init__(
-        self,
-        microbatches: int = 1,
-        remat: float | str | None = None,
-        bf16: bool = False,
-        batch_axes: tuple[tuple[str, int], ...] = (),
-        *,
-        _others: tuple[tuple[str, Any], ...] = (),
-        **others: Any,
-    ) -> None:
-        given = dict(zip(_POSITIONAL, (microbatches, remat, bf16, batch_axes))) | dict(_others) | others
-        defaults, settings = _defaults(), dict[str, Any]()
-        for name in given.keys() - defaults.keys():
-            raise InputError(f"A plan has no setting {name!r}. {suggestion(name, list(defaults))}")
-        for technique in TECHNIQUES:
-            settings |= technique.checked(
-                {name: given.get(name, off) for name, off in technique.defaults.items()}
-            )
-        for name in _POSITIONAL:
-            object.__setattr__(self, name, settings.pop(name))
-        changed = sorted(
-            (name, _frozen(value)) for name, value in settings.items() if value != defaults[name]
-        )
-        object.__setattr__(self, "_others", tuple(changed))
+    def __new__(cls, *_: Any, **settings: Any) -> "Plan":
+        for name in settings.keys() - _DEFAULTS.keys():  # Plans are edited by hand, in tuned configs.
+            raise InputError(f"A plan has no setting {name!r}. {suggestion(name, list(_DEFAULTS))}")
+        return super().__new__(cls)
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in (defaults := _defaults()):
-            raise AttributeError(f"A plan has no setting {name!r}")
-        return dict(self._others).get(name, defaults[name])
-
-    def __eq__(self, other: object) -> bool:
-        return self._settings() == other._settings() if type(other) is type(self) else NotImplemented
-
-    def __hash__(self) -> int:
-        return hash(tuple(self._settings().values()))
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not _DEFAULTS[name]:
+                object.__setattr__(self, name, checked(name, value, _DEFAULTS[name]))
+        if self.remat is None:
+            object.__setattr__(self, "remat_for", None)
 
     def __repr__(self) -> str:
-        changed = [(name, value) for name, value in self._settings().items() if value != _defaults()[name]]
-        return f"Plan({', '.join(f'{name}={value!r}' for name, value in changed)})"
+        return f"Plan({', '.join(f'{name}={value!r}' for name, value in self._changed().items())})"
 
-    def _settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _POSITIONAL} | dict(self._others)
+    def _changed(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value != _DEFAULTS[name]}
 
     def replace(self, **settings: Any) -> "Plan":
         """This plan with other values for some settings."""
@@ -93,12 +85,13 @@ class Plan:
 
     def describe(self) -> str:
         """The plan in words, such as "4 microbatches + bf16". What a caller can notice comes last."""
-        techniques = sorted(in_use(self), key=lambda technique: technique.changes != "nothing")
+        techniques = sorted(in_use(self), key=lambda technique: technique.is_visible)
         return " + ".join(technique.describe(self) for technique in techniques) or "untouched"
 
     def to_dict(self) -> dict[str, Any]:
         """The stored form, which `json` can write and every later release reads."""
-        return {"format_version": FORMAT_VERSION} | {k: _listed(v) for k, v in self._settings().items()}
+        settings = {name: getattr(self, name) for name in self.__match_args__} | self._changed()
+        return {"format_version": FORMAT_VERSION} | {name: _listed(value) for name, value in settings.items()}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Plan":
@@ -106,62 +99,42 @@ class Plan:
             raise InputError(f"A stored plan is a mapping, as Plan.to_dict gives, not {stored!r}.")
         settings = dict(stored)
         check_format(settings.pop("format_version", FORMAT_VERSION), "plan")
-        if unknown := settings.keys() - {*_defaults(), "_others"}:
+        if unknown := settings.keys() - _DEFAULTS.keys():
             raise InputError(
                 f"This plan has settings that this autofit lacks: {sorted(unknown)}. Upgrade autofit."
             )
         return cls(**settings)
 
 
-_POSITIONAL = tuple(field.name for field in dataclasses.fields(Plan))
-Plan.__module__ = "autofit"  # Where a pickle looks for it, wherever this file is.
+_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Plan)}
 
 
 def in_use(plan: Plan) -> list[Technique]:
     """The techniques that `plan` turns on, in the order in which they are applied."""
-    return [technique for technique in TECHNIQUES if technique.is_on(plan)]
+    return [t for t in TECHNIQUES if getattr(plan, t.settings[0]) not in (_DEFAULTS[t.settings[0]], ())]
+
+
+def without(plan: Plan, techniques: Iterable[Technique]) -> Plan:
+    return plan.replace(**{name: _DEFAULTS[name] for technique in techniques for name in technique.settings})
 
 
 def offloads(plan: Plan) -> bool:
-    return any(technique.uses_host for technique in in_use(plan))
+    return any("offload" in technique.needs for technique in in_use(plan))
 
 
 def visible_part(plan: Plan) -> Plan:
     """`plan` with only the techniques whose effect a caller can notice."""
-    return _without(plan, "nothing")
+    return without(plan, (t for t in TECHNIQUES if not t.is_visible))
 
 
 def placement_part(plan: Plan) -> Plan:
     """`plan` with only the techniques that move arguments."""
-    return _without(plan, "nothing", "precision")
-
-
-def precision_part(plan: Plan) -> Plan:
-    """`plan` with only the techniques that round values."""
-    return _without(plan, "nothing", "placement")
+    return without(plan, (t for t in TECHNIQUES if not t.moves_arguments))
 
 
 def without_placement(plan: Plan) -> Plan:
     """`plan` with every argument left where it is."""
-    return _without(plan, "placement")
-
-
-def batch_multiple(plan: Plan) -> int:
-    """What a batch size should be a multiple of, for `plan` to divide it evenly among devices."""
-    return math.lcm(*(technique.batch_multiple(plan) for technique in in_use(plan)))
-
-
-def _without(plan: Plan, *changes: Change) -> Plan:
-    dropped = (technique.defaults for technique in TECHNIQUES if technique.changes in changes)
-    return plan.replace(**{name: off for defaults in dropped for name, off in defaults.items()})
-
-
-def _defaults() -> dict[str, Any]:
-    return {name: off for technique in TECHNIQUES for name, off in technique.defaults.items()}
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+    return without(plan, (t for t in TECHNIQUES if t.moves_arguments))
 
 
 def _listed(value: Any) -> Any:

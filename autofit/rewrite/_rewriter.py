@@ -6,7 +6,7 @@ from autofit import targets
 from autofit._base.collector import collector_paused
 from autofit.graph import Graph, Program, store_sources
 from autofit.rewrite._backends import worked_around
-from autofit.rewrite._plan import Plan, in_use
+from autofit.rewrite._plan import Plan, in_use, without
 from autofit.rewrite._technique import TECHNIQUES
 
 
@@ -23,7 +23,7 @@ class Rewriter:
         if plan not in self._programs:
             last = techniques[-1]
             with collector_paused():
-                self._programs[plan] = last.apply(self(plan.replace(**last.defaults)), plan)
+                self._programs[plan] = last.apply(self(without(plan, [last])), plan)
         return self._programs[plan]
 
     def changes_graph(self, plan: Plan) -> bool:

@@ -39,7 +39,8 @@ class Request:
     placed: Plan = dataclasses.field(default_factory=Plan)
 
     def on(self, settings: Settings) -> TargetedStep:
-        return settings.targeted(self.captured, self.step.batch_axes(self.call, settings.batch_axes))
+        axes = self.step.batch_axes(self.call, settings.batch_axes)
+        return TargetedStep.of(self.captured, settings, batch_axes=axes, placed=self.placed)
 
 
 @dataclasses.dataclass

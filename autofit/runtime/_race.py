@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import jax
 
 from autofit._base.errors import TargetError
+from autofit._base.units import parse_reserve
 from autofit.graph import only_raises, source_line
-from autofit.planner import Goal, Peers, Probe, Prober, TargetedStep, rivals
+from autofit.planner import Peers, Probe, Prober, TargetedStep, rivals
 from autofit.rewrite import Plan
 from autofit.runtime._choice import Choice
 from autofit.runtime._out_of_memory import is_out_of_memory
@@ -34,9 +35,7 @@ class Result(NamedTuple):
     note: str
 
 
-def race(
-    step: TargetedStep, goal: Goal, prober: Prober, chosen: Probe, arrays: Sequence[Any], reserve: int
-) -> Result:
+def race(step: TargetedStep, prober: Prober, chosen: Probe, arrays: Sequence[Any]) -> Result:
     """The fastest of `chosen` and its rivals, on stand-ins for `arrays`. `prober` holds its executable."""
     peers, runs = prober.peers, dict[Plan, Callable[[], float]]()
 
@@ -48,7 +47,7 @@ def race(
         assert built is not None
         choice = Choice(step, probe.plan, None, built.lowered, built.compiled)
         scratch = Scratch(choice, arrays)
-        if not (shortage := agreed(scratch.shortage(probe, reserve))):
+        if not (shortage := agreed(scratch.shortage(probe, parse_reserve(step.settings.reserve)))):
             runs[probe.plan] = lambda: _seconds(choice, scratch, peers)
         return shortage
 
@@ -56,12 +55,12 @@ def race(
         return _untimed(step, chosen, reason)
     probes = {chosen.plan: chosen}
     # A step that fits is left as it is. It is still timed, for the sake of later estimates.
-    for plan in rivals(step, goal, prober, chosen.plan) if chosen.plan != goal.bases[0] else ():
+    for plan in rivals(step, prober) if chosen.plan != step.base else ():
         with contextlib.suppress(TargetError):  # There is a fit in hand.
             probes[plan] = prober.probe(step, plan, fresh=not prober.built(step, plan))
             if probes[plan].fits:
                 enter(probes[plan])
-    seconds = _best_times(runs)
+    seconds = best_times(runs)
     if chosen.plan not in seconds:
         return _untimed(step, chosen, "the device ran out of memory with scratch copies of its arguments")
     best = min(seconds, key=lambda plan: seconds[plan] * (1 if plan == chosen.plan else _NOISE))
@@ -90,7 +89,7 @@ def _obstacle(step: TargetedStep, arrays: Sequence[Any]) -> str:
     return ""
 
 
-def _best_times(runs: Mapping[Plan, Callable[[], float]]) -> dict[Plan, float]:
+def best_times(runs: Mapping[Plan, Callable[[], float]]) -> dict[Plan, float]:
     """Plans take turns, so that a busy spell slows all alike. One that runs out of memory drops out."""
     first = {plan: seconds for plan, run in runs.items() if (seconds := run()) < math.inf}
     rounds = _SECONDS_EACH / max(*first.values(), 0, _SECONDS_EACH / _MOST_RUNS)

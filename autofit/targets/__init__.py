@@ -22,7 +22,6 @@ from autofit.targets._host import (
     package_version,
 )
 from autofit.targets._interconnect import Interconnect, interconnect
-from autofit.targets._kernels import Kernels, read_kernels
 from autofit.targets._link import (
     DEFAULT_LINK,
     HOST_LIMIT_VARIABLE,

@@ -20,8 +20,6 @@ class Backend(NamedTuple):
       has_mixed_dots: Every dot can take 16-bit operands and give float32.
       has_mixed_convolutions: So can a convolution, without its operands being cast up and stored.
       needs_channels_last: Inside a loop, only a channels-last convolution gets a fast kernel.
-      runs_in_turn: A compiled step's kernels run one after another, each on the device's main memory, so
-        that its text tells their time. A TPU's prefetch their operands beside each other's work.
     """
 
     keep_barriers: Mapping[str, Any] = {}
@@ -33,7 +31,6 @@ class Backend(NamedTuple):
     has_mixed_dots: bool = True
     has_mixed_convolutions: bool = True
     needs_channels_last: bool = False
-    runs_in_turn: bool = True
 
 
 _NO_EXCESS_PRECISION = {"xla_allow_excess_precision": False}
@@ -60,5 +57,5 @@ BACKENDS = {
         remat_pass="rematerialization",
         has_mixed_convolutions=False,
     ),
-    "tpu": Backend(only_store_on_host=_NO_HOST_COMPUTE, runs_in_turn=False),
+    "tpu": Backend(only_store_on_host=_NO_HOST_COMPUTE),
 }

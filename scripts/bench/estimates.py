@@ -7,10 +7,10 @@ estimate. The second is also held against the estimate as the first alone correc
 import itertools
 from collections.abc import Iterator
 
-from autofit import targets
 from autofit.capture import Step, capture
-from autofit.planner import Goal, Probe, Prober, TargetedStep, ranked
-from autofit.rewrite import Plan
+from autofit.planner import Probe, Prober, TargetedStep
+from autofit.planner import Settings as Asked
+from autofit.rewrite import Plan, Stage
 from bench.compiling import cold_plan_cache
 from bench.results import GIB, Row
 from bench.settings import Settings, compiled_for
@@ -64,7 +64,7 @@ def _next_size(model: Model, step: TargetedStep) -> tuple[str, list[Probe]]:
 
 def _targeted(model: Model, batch_size: int) -> TargetedStep:
     _, captured = capture(Step(model.step()), model.shapes(batch_size), {})
-    return TargetedStep(captured, targets.resolve(TARGET), batch_size=batch_size)
+    return TargetedStep.of(captured, Asked(target=TARGET), batch_size=batch_size)
 
 
 def _prober(step: TargetedStep, share: float) -> Prober:
@@ -74,9 +74,9 @@ def _prober(step: TargetedStep, share: float) -> Prober:
 
 def _untried(step: TargetedStep, prober: Prober, whole_batch: bool = False) -> Plan:
     """The planner's first choice among those whose estimates differ from what was compiled."""
-    plans = ranked(step.costing, Goal((Plan(),), whole_batch), prober.room(step), prober.budget)
-    seen = {probe.working_bytes for probe in prober.probes}
-    return next(plan for plan in plans if step.costing.estimate(plan).working not in seen)
+    options = step.options(lambda technique: not whole_batch or technique.stage is not Stage.MICROBATCHES)
+    options.missed = [probe.option for probe in prober.probes]
+    return options.fastest(prober.room(step, 0.5)).plan
 
 
 def _figures(probe: Probe, is_corrected: bool) -> dict[str, object]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from autofit import TargetError, graph, targets
+from autofit import graph, targets
 from autofit.cost import CostModel
 from bench.published_models import Llama, ResNet
 from bench.results import Row
@@ -72,14 +72,12 @@ ROWS = (
 
 def run(settings: Settings) -> Iterator[Row]:
     for row in ROWS:
-        seconds, compiled = estimate(row), corrected(row)
+        seconds = estimate(row)
         figures = {
             "held out": row.held_out,
             "published s": row.seconds,
             "estimated s": seconds,
-            "corrected s": compiled,
-            "error before compiling, %": 100 * (seconds / row.seconds - 1),
-            "error, %": 100 * ((compiled or seconds) / row.seconds - 1),
+            "error, %": 100 * (seconds / row.seconds - 1),
         }
         yield Row(TABLE, {"model": row.name, "target": f"{row.target}:{row.devices}"}, figures, _BASIS)
     for chip, target in (("hopper", "h100"), ("b200", "b200")):
@@ -96,21 +94,6 @@ def run(settings: Settings) -> Iterator[Row]:
 def estimate(row: Published) -> float:
     step = row.model.trace(row.devices, row.batch_size)
     return CostModel.of(targets.resolve(row.target)).seconds(step.graph)
-
-
-def corrected(row: Published) -> float | None:
-    """As `Report.seconds` is, if the kernels correct it on this platform. cuDNN's attention needs a card."""
-    target = targets.resolve(row.target)
-    needs_card = isinstance(row.model, Llama) and row.model.attention == "cudnn"
-    if not targets.BACKENDS[target.platform].runs_in_turn or needs_card:
-        return None
-    try:
-        devices = target.devices(row.devices)
-    except TargetError:  # Its compiler is not installed, as the V100's is not beside a newer card's.
-        return None
-    step, cost = row.model.trace(row.devices, row.batch_size), CostModel.of(target)
-    kernels = targets.read_kernels(step.lower(devices).compile().as_text() or "")
-    return kernels and cost.seconds(step.graph) + cost.compiled_excess(step.graph, kernels)
 
 
 def _product_ratios(chip: str, column: str, target: str, dtype: str) -> Iterator[float]:

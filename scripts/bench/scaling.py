@@ -20,6 +20,7 @@ GROWTH = 10
 _SHARE = 0.2
 # A run is repeated until this many seconds are spent, and the fastest counts.
 _SECONDS = 20
+_EXACT = [t for t in rewrite.TECHNIQUES if not t.needs and t.stage is not rewrite.Stage.COMPILER]
 
 Case = tuple[Callable[..., Any], Any]
 
@@ -54,12 +55,12 @@ CASES = {"layers": (_transformer, 24), "BatchNorm layers": (_batch_norm, 24), "s
 
 
 def _planning_seconds(jaxpr: Any) -> float:
-    """From a jaxpr to the ranked plans, as `fit_memory` does before its first compile of a rewrite."""
+    """From a jaxpr to the fastest plan, as `fit_memory` does before its first compile of a rewrite."""
     gc.collect()
     start = time.process_time()
     costing = planner.Costing(rewrite.Rewriter(graph.Program.of(graph.from_jaxpr(jaxpr))), cost.REFERENCE, {})
     room = _SHARE * costing.estimate(rewrite.Plan()).working
-    planner.ranked(costing, planner.Goal.of("exact"), lambda plan: room)
+    planner.Options(costing, rewrite.Plan(), _EXACT).fastest(lambda plan: room)
     return time.process_time() - start
 
 

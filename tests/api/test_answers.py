@@ -10,7 +10,7 @@ import pytest
 
 import autofit
 from autofit.api import _job
-from autofit.planner import Search, _cache
+from autofit.planner import BatchSearch, _cache
 
 
 def shape(*sizes):
@@ -85,9 +85,9 @@ def test_a_file_of_flags_counts_by_what_it_holds(tmp_path, monkeypatch):
 
 
 def test_the_answer_is_shown_before_the_frontier_is_estimated(config, command, monkeypatch):
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Search, "_estimated", interrupt)
+    monkeypatch.setattr(BatchSearch, "_ways", interrupt)
     code, _, err = command("search", config, "--batch-size", 8)
     assert code == 130 and "train_step at batch size 8 on cpu: untouched" in err

@@ -283,7 +283,7 @@ print(json.dumps(grown))
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_in_a_fresh_process(tmp_path):
-    """Importing changes nothing, one line is said, resident memory falls, and JAX's own cache is used."""
+    """Importing changes nothing, little is said, resident memory falls, and JAX's own cache is used."""
     settings = {
         "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
@@ -293,5 +293,6 @@ def test_in_a_fresh_process(tmp_path):
     grown = json.loads(out)
     assert grown["fitted"] < 100 * MIB
     assert grown["untouched"] > 200 * MIB
-    (line,) = (line for line in error.splitlines() if "autofit" in line)
+    *compiles, line = (line for line in error.splitlines() if "autofit" in line)
+    assert compiles and all(each.startswith("autofit: compiling sgd for cpu: ") for each in compiles)
     assert line.startswith("autofit: sgd on cpu: ")

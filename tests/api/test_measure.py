@@ -12,6 +12,7 @@ from helpers import assert_same, compiled_bytes, normal
 
 import autofit
 from autofit import Plan
+from autofit.config import copied
 from autofit.runtime import _race, _scratch
 
 MIB = 2**20
@@ -169,3 +170,22 @@ def test_a_timing_corrects_later_estimates_and_makes_nothing_stale(runs):
     assert speeds[1] == pytest.approx(speeds[0] * estimated)
     small.clear_cache()
     assert small.tune(1.0).seconds == tiny
+
+
+@pytest.mark.parametrize("is_global", [False, True])
+def test_a_search_times_on_one_copy_of_the_state_and_leaves_the_configs_own(is_global, monkeypatch):
+    own, held = jnp.ones((777, 512)) if is_global else None, []
+
+    def example_args(n):
+        return own if is_global else jnp.ones((777, 512)), jnp.ones((n, 8))
+
+    def counting_copy(args, copy):
+        copies = copied(args, copy)
+        held.append(sum(x.shape == (777, 512) for x in jax.live_arrays()))
+        return copies
+
+    step = jax.jit(lambda w, x: w * x.mean(), donate_argnums=0)
+    monkeypatch.setattr("autofit.api._measure.copied", counting_copy)
+    config = types.SimpleNamespace(train_step=step, example_args=example_args)
+    assert autofit.search(config, batch_size=8, budget="8MiB", measure=True).frontier[-1].measured
+    assert max(held) == 1 + is_global and not (is_global and own.is_deleted())

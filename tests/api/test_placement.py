@@ -19,7 +19,6 @@ from unsharded import ADAM, CLIPPED, scanned_args, scanned_loss, train, training
 
 import autofit
 from autofit import Plan
-from autofit.rewrite import TECHNIQUES, Technique, register
 
 step = training(scanned_loss)
 clipped = jax.jit(training(scanned_loss, CLIPPED), donate_argnums=(0, 1))
@@ -158,26 +157,6 @@ def test_inside_jit_nothing_moves():
     got = jax.jit(autofit.apply(step, Plan(2, shard="weights")))(*scanned_args())
     assert_same(jax.jit(step)(*scanned_args()), got)
     assert len(got[0]["up"].devices()) == 1
-
-
-def test_a_call_follows_any_technique_into_another_memory(compiles):
-    host = NamedSharding(jax.sharding.AbstractMesh((1,), ("any",)), P(), memory_kind="pinned_host")
-
-    class Park(Technique):
-        name, order, changes, defaults = "parking", 1, "placement", {"park": False}
-
-        def apply(self, program, plan):
-            first, second = program.arguments
-            return program.with_arguments([first._replace(sharding=host), second], [host, None])
-
-    before = list(TECHNIQUES)
-    register(Park)
-    try:
-        fitted = autofit.apply(lambda parked, x: (parked, x + 1), Plan(park=True))
-        parked, x = fitted(*fitted(jnp.ones(4), jnp.zeros(2)))
-    finally:
-        TECHNIQUES[:] = before
-    assert parked.sharding.memory_kind == "pinned_host" and x.tolist() == [2, 2] and len(compiles) == 1
 
 
 CONFIG = """

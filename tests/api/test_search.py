@@ -11,7 +11,7 @@ from helpers import assert_same, compiled_bytes
 
 import autofit
 from autofit import Plan, targets
-from autofit.planner import _batch, _prober
+from autofit.planner import _prober
 
 CONFIGS = pathlib.Path(__file__).parents[2] / "configs"
 
@@ -68,7 +68,7 @@ def test_a_tuned_step_retunes_when_its_model_has_grown(config, caplog):
 def test_the_largest_batch(config):
     report = autofit.search(config, batch_size="max")
     rows = {row.label: row for row in report.frontier}
-    assert report.plan.microbatches == 1 and report.compiles <= 6 and report.slowdown <= 1.5
+    assert report.plan.microbatches == 1 and report.compiles <= 4 and report.slowdown <= 1.5
     assert [label for label, row in rows.items() if row.compiled] == ["remat"]
     assert report.batch_size == rows["remat"].batch_size > 1.5 * rows["untouched"].batch_size
     plain = runpy.run_path(str(config))
@@ -78,33 +78,11 @@ def test_the_largest_batch(config):
     assert autofit.search(config, batch_size="max", max_slowdown=1).batch_size < report.batch_size
 
 
-def test_the_plan_is_chosen_near_the_largest_batch_when_the_first_guess_falls_short(config, monkeypatch):
-    edit(config, "batch_size = 2048", "batch_size = 8")
-    edit(config, "DEPTH = 6", "DEPTH = 16")
-    plan_at, chosen_at = _batch.BatchSearch.plan_at, []
-
-    def timid_at_first(self, base, slowdown, batch, roughly=False):
-        if not roughly:
-            chosen_at.append(batch)
-        return base if batch == self.start else plan_at(self, base, slowdown, batch, roughly)
-
-    monkeypatch.setattr(_batch.BatchSearch, "plan_at", timid_at_first)
-    report = autofit.search(config, batch_size="max")
-    assert report.batch_size / 2 < chosen_at[0] < 2 * report.batch_size
-
-
-def test_the_frontier_tries_the_chosen_cuts_where_a_rough_plan_falls_short(config, monkeypatch):
-    edit(config, "DEPTH = 6", "DEPTH = 16")
-    plan_at = _batch.BatchSearch.plan_at
-
-    def useless_for_bf16(self, base, slowdown, batch, roughly=False):
-        return base if base.bf16 else plan_at(self, base, slowdown, batch, roughly)
-
-    monkeypatch.setattr(_batch.BatchSearch, "plan_at", useless_for_bf16)
-    report = autofit.search(config, batch_size="max", max_slowdown=10)
-    rows = {row.label: row for row in report.frontier}
-    assert report.plan.remat and rows["bf16 + remat"].plan == report.plan.replace(bf16=True)
-    assert rows["bf16 + remat"].batch_size > rows["bf16"].batch_size
+def test_the_frontier_at_a_small_batch_is_near_the_largest_that_is_found(config):
+    rows = {row.label: row for row in autofit.search(config, batch_size=8).frontier}
+    for label, precision in (("remat", "exact"), ("bf16 + remat", "bf16")):
+        largest = autofit.search(config, batch_size="max", precision=precision).batch_size
+        assert rows[label].batch_size == pytest.approx(largest, rel=0.1)
 
 
 def test_throughput_is_measured_on_request(config):
@@ -189,10 +167,3 @@ def test_a_stopped_search_resumes_from_its_probes(config, command, monkeypatch, 
     assert not (config.parent / "config_tuned.py").exists()
     probes = json.loads(command("search", config, "--budget", "7MiB", "--json")[1])["probes"]
     assert [probe["compile_seconds"] > 0 for probe in probes[:2]] == [False, True]
-
-
-def test_the_frontier_is_not_estimated_twice(config, monkeypatch):
-    first = autofit.search(config, batch_size=64)
-    monkeypatch.setattr("autofit.planner._batch.leanest", None)
-    again = autofit.search(config, batch_size=64)
-    assert len(first.frontier) > 2 and again.frontier == first.frontier and again.compiles == 0

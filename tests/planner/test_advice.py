@@ -172,7 +172,7 @@ def test_every_keyword_of_advice_is_a_flag(name, command):
 
 def test_a_floor_is_called_one_and_costs_no_compile(monkeypatch):
     monkeypatch.setattr(_prober, "measure", None)
-    error = refused(large, budget="1GiB", target="cpu:1")
+    error = refused(lambda: training(mlp, 2**19, 1, 8), budget="1GiB", target="cpu:1")
     assert "That is a floor" in str(error) and "No setting that was tried" in str(error)
     assert not error.remedies and not re.search("larger device|target=", str(error))
 
@@ -184,7 +184,7 @@ def test_a_larger_pool_and_a_missing_compiler_are_spelled_out(monkeypatch):
     (raised,) = (remedy for remedy in refused(make, target="t4").remedies if "Raise" in remedy.advice)
     assert raised.environment == {"XLA_CLIENT_MEM_FRACTION": "0.95"}
     # Some releases of XLA build the gradient in the results' buffers, and others beside them.
-    assert parse_budget(raised.settings["budget"]).bytes > 7 * 30 * 64 * MiB
+    assert raised.compiled or parse_budget(raised.settings["budget"]).bytes > 7 * 30 * 64 * MiB
     if targets.cuda_compiler().installed:
         follow(make, {"target": "t4"}, raised, monkeypatch)
     (larger,) = (r for r in refused(large, target="tpu-v5e").remedies if "larger device" in r.advice)
@@ -275,3 +275,31 @@ def test_the_frontier_has_no_twins_and_no_bf16_for_bf16(config):
     report = autofit.search(config, budget="64MiB")
     rows = [(row.plan.describe(), row.batch_size) for row in report.frontier]
     assert len(set(rows)) == len(rows) > 1 and "bf16" not in str(report)
+
+
+def test_a_step_whose_optimizer_holds_only_scalars_is_not_told_to_drop_them():
+    def make():
+        return undonated(optax.inject_hyperparams(optax.sgd)(optax.linear_schedule(1e-3, 0, 10)))
+
+    least = refused(make, budget="1MiB", target="cpu:1").least_bytes
+    assert "optimizer with no state" not in str(refused(make, budget=least - 4, target="cpu:1"))
+
+
+def test_an_advised_budget_holds_on_several_devices():
+    def make():
+        return training(mlp, 255, 2, 32, donate_argnums=(0, 1))
+
+    error = refused(make, budget="1.52MiB", placement="allow-shard")
+    (raised,) = (remedy for remedy in error.remedies if remedy.settings.keys() == {"budget"})
+    step, args = make()
+    report = autofit.fit_memory(placement="allow-shard", **raised.settings)(step).tune(*args)
+    assert raised.compiled and report.peak_bytes <= report.budget_bytes <= 1.04 * raised.peak_bytes
+
+
+@has_cuda
+def test_the_fewest_cards_and_the_smallest_that_fit_are_named():
+    def make():
+        return training(mlp, 2**14, 4, 8, donate_argnums=(0, 1))  # 12 GiB of state.
+
+    offered = [remedy.settings.get("target") for remedy in refused(make, target="rtx-3060").remedies]
+    assert "rtx-3060:2" in offered and not any(name and "h100" in name for name in offered)

@@ -250,5 +250,5 @@ def test_a_plan_is_stored_and_described():
 def test_tiles_are_offered_around_weights_that_are_on_the_host():
     args = jax.eval_shape(lambda: arguments(ADAMW, rows=8192, **LARGE))
     costing = Costing(Rewriter(Program.of(trace(step_of(ADAMW), *args))), REFERENCE, {})
-    offered = Tiles().candidates(Plan(offload={"weights": 1}), costing, lambda plan: 0)
-    assert any("hidden layers" in dict(plan.tiles) for plan in offered)
+    offered = next(Tiles().options(Plan(offload={"weights": 1}), costing)).settings
+    assert any("hidden layers" in dict(cut["tiles"]) for cut in offered)

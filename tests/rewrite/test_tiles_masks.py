@@ -13,7 +13,6 @@ from test_tiles import product_flops, tiles
 import autofit
 from autofit import cost, graph
 from autofit.rewrite import rewrite
-from autofit.targets._kernels import read_kernels
 
 LENGTH = 1024
 AT = np.arange(LENGTH)
@@ -169,12 +168,10 @@ def test_a_mask_that_is_smaller_than_the_activations_is_still_read(masking, laye
     assert share(jax.grad(loss_fn), x, normal(2), given) < 0.65
 
 
-def test_the_fallback_takes_no_time_in_estimates_or_in_compiled_kernels():
+def test_the_fallback_takes_no_time_in_estimates():
     step, args = stepping(selected), (normal(3, 2, LENGTH, 1, 4), batch(AT))
     plans = [tiles(8, skip_masked=skip) for skip in (True, False)]
     skipping, full = (rewrite(graph.trace(step, *args), plan) for plan in plans)
     seconds = zip(skipping.nodes, cost.REFERENCE.node_seconds(skipping))
     assert [time for node, time in seconds if graph.is_fallback(node)] == [0]
     assert cost.flops(skipping) < 0.7 * cost.flops(full)
-    skipping, full = (read_kernels(autofit.apply(step, p).lower(*args).compile().as_text()) for p in plans)
-    assert skipping.product_bytes < 0.7 * full.product_bytes

@@ -5,38 +5,18 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from autofit.planner._step import TargetedStep
+from autofit.planner._largest import Size
+from autofit.planner._settings import SETTINGS
 
 # Every keyword that advice may name. `search` takes them all, and each is a flag of the command.
-KEYWORDS = (
-    "budget",
-    "target",
-    "precision",
-    "donate",
-    "independent_rows",
-    "placement",
-    "host_budget",
-    "mem_fraction",
-    "batch_size",
-    "maximize",
-    "max_slowdown",
-)
+KEYWORDS = (*(name for name in SETTINGS if name != "batch_axes"), "batch_size", "maximize", "max_slowdown")
 _KEYWORD = re.compile(rf"\b({'|'.join(KEYWORDS)})=(\"[^\"]*\"|\([^)]*\)|True|\d+(?:\.\d+)?)")
 
 
-class Size(NamedTuple):
-    """A size of the arguments that the user could make smaller.
+class Smaller(NamedTuple):
+    """A size that the user could lower. For a value, `advice` gives the sentence and the keywords that do."""
 
-    Attributes:
-      multiple: What it must be a multiple of.
-      step_at: The step at another value. It raises an `AutofitError` for one that the step cannot take.
-      advice: For a value, the sentence that asks for it, and the keywords that do.
-    """
-
-    name: str
-    value: int
-    multiple: int
-    step_at: Callable[[int], TargetedStep]
+    size: Size
     advice: Callable[[int], tuple[str, Mapping[str, Any]]]
 
 
@@ -48,16 +28,14 @@ class Caller:
       keywords: Those that the refused function takes, and that would have an effect.
       donated: The names of the arguments that its `donate` has already.
       max_slowdown: The limit on a plan's time, if there is one.
-      sizes: What could be made smaller.
+      sizes: What could be made smaller, the batch first.
       uses_flags: Whether the user typed a command.
     """
 
     keywords: Collection[str]
-    reserve: int = 0
-    mem_fraction: float | None = None
     donated: Sequence[str] = ()
     max_slowdown: float | None = None
-    sizes: Iterable[Size] = ()
+    sizes: Iterable[Smaller] = ()
     uses_flags: bool = False
 
     def spelled(self, text: str, settings: Mapping[str, Any]) -> str:

@@ -1,32 +1,45 @@
 """The changes that a user could make. Each adds itself to a `WhatIf`, and gives its mildest form first."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from autofit import targets
-from autofit._base.units import Budget, format_bytes, parse_budget
+from autofit._base.errors import AutofitError
+from autofit._base.units import Budget, format_bytes, parse_budget, parse_reserve
+from autofit.capture import Lowering
 from autofit.graph import Role, successors
-from autofit.planner._goal import PLACEMENTS, Goal
+from autofit.planner._largest import largest
+from autofit.planner._settings import PERMITS
 from autofit.planner._step import TargetedStep
-from autofit.planner.advice._caller import Caller, keywords
+from autofit.planner.advice._caller import Caller, Smaller, keywords
 from autofit.planner.advice._judge import Judge
 from autofit.planner.advice._what_if import WhatIf, rounded_up
-from autofit.rewrite import TECHNIQUES, Plan, Technique
+from autofit.rewrite import TECHNIQUES, Plan, Rewriter
 from autofit.rewrite.split import is_opaque
 
 Change = Callable[[WhatIf], Iterator[WhatIf]]
 
 # An argument is worth donating from this share of the results that have memory of their own.
 _WORTH_DONATING = 0.01
-# A budget is advised this far above what a plan takes. A new budget starts a new search, by another path.
+# A budget is advised this far above what a plan takes.
 _BUDGET_MARGIN = 1.02
 # A device is larger from this factor. Cards that are sold with the same memory differ by a little.
 _LARGER = 1.05
 # The device counts to try. Past a thousand, a model is laid out by hand.
 _COUNTS = tuple(2**n for n in range(1, 11))
+# An advised size is round, and within this share of the largest that surely fits.
+_SIZE_GRAIN = 0.2
+# How each permission is offered, from the least upheaval to the most.
+_OFFERS = {
+    "shard": "Let autofit shard it, with {}.",
+    "offload": "Let autofit use host memory with {}.",
+    "bf16": "Allow bf16 with {}. It changes results.",
+}
 # The field of `optax.MultiStepsState` that holds the sum of the gradients.
 _ACCUMULATOR = "acc_grads"
 
@@ -38,14 +51,10 @@ class Changes:
     caller: Caller
     judge: Judge
 
-    def to_the_step(self, start: WhatIf) -> list[Change]:
+    def to_the_step(self) -> list[Change]:
         """Those that keep the device and the budget, from the least upheaval to the most."""
-        forbidden = sorted(start.goal.forbidden(), key=lambda technique: technique.changes != "placement")
-        allowing = [functools.partial(self.allowing, technique) for technique in forbidden]
+        allowing = [functools.partial(self.allowing, permission) for permission in _OFFERS]
         return [self.donation, self.more_host, self.independent_rows, self.no_accumulator, *allowing]
-
-    def to_the_machine(self) -> list[Change]:
-        return [self.larger_budget, self.more_devices, self.larger_device]
 
     def donation(self, now: WhatIf) -> Iterator[WhatIf]:
         if "donate" in self.caller.keywords and (names := _held_twice(now.step)):
@@ -53,12 +62,12 @@ class Changes:
             yield now.then(
                 f"The step holds {' and '.join(names)} twice, old and new. If you do not use the old again, "
                 f"pass {keywords(donate=donate)}.",
-                donated=frozenset(names),
+                base=_donating(now.base, names),
                 settings={"donate": donate},
             )
 
     def more_host(self, now: WhatIf) -> Iterator[WhatIf]:
-        if "host_budget" in self.caller.keywords and any(t.uses_host for t in now.goal.placing_techniques()):
+        if "host_budget" in self.caller.keywords and "offload" in now.step.costing.permissions:
             yield now.then("Allow more host memory.", has_more_host=True)
 
     def independent_rows(self, now: WhatIf) -> Iterator[WhatIf]:
@@ -67,8 +76,6 @@ class Changes:
             yield now.then(
                 "If the calls that autofit cannot see into treat each example on its own, pass "
                 "independent_rows=True, and run `autofit check`.",
-                planning={"given": {**given, "independent_rows": True}},
-                needs=(*now.needs, *(t for t in TECHNIQUES if t.slices_batch)),
                 settings={"independent_rows": True},
             )
 
@@ -81,45 +88,56 @@ class Changes:
                 has_plain_update=True,
             )
 
-    def allowing(self, technique: Technique, now: WhatIf) -> Iterator[WhatIf]:
-        """Lets the planner use a technique that the caller can notice."""
-        costing, needs = now.step.costing, (*now.needs, technique)
-        if technique.changes == "precision":
-            if "precision" in self.caller.keywords:
-                bases = tuple(b.replace(**settings) for b in now.goal.bases for settings in technique.choices)
-                yield now.then(
-                    f"{technique.permission} {technique.note(now.step.target)}".strip(),
-                    goal=dataclasses.replace(now.goal, bases=bases),
-                    needs=needs,
-                    settings={"precision": "allow-bf16"},
-                )
-        elif not technique.allowed_by:
-            yield now.then(technique.offer(costing), goal=now.goal.allowing(technique), needs=needs)
-        elif "placement" in self.caller.keywords and costing.placement not in technique.allowed_by:
-            wanted = {*Goal.of("exact", costing.placement).placing, technique.name}
-            placement = next(p for p in PLACEMENTS if wanted <= set(Goal.of("exact", p).placing))
-            yield now.then(
-                technique.offer(costing),
-                goal=dataclasses.replace(now.goal, placing=Goal.of("exact", placement).placing),
-                planning={"placement": placement},
-                has_more_host=now.has_more_host or technique.uses_host,
-                needs=needs,
-                settings={"placement": placement},
-            )
+    def allowing(self, permission: str, now: WhatIf) -> Iterator[WhatIf]:
+        """By the mildest value of a setting that adds `permission` to what it gives already."""
+        step = now.step
+        name, values = next(
+            pair for pair in PERMITS.items() if any(permission in p for p in pair[1].values())
+        )
+        if name not in self.caller.keywords or permission in step.costing.permissions:
+            return
+        wanted = {permission, *values[getattr(step.settings, name)]}
+        setting = {name: next(value for value, permits in values.items() if wanted <= permits)}
+        obstacles = [
+            f"{why}." for t in TECHNIQUES if permission in t.needs and (why := t.obstacle(step.costing))
+        ]
+        yield now.then(
+            " ".join([*obstacles, _OFFERS[permission].format(keywords(**setting))]),
+            has_more_host=now.has_more_host or permission == "offload",
+            settings=setting,
+        )
+
+    def smaller(self, smaller: Smaller, now: WhatIf) -> Iterator[WhatIf]:
+        """A round value that surely fits, or else the smallest, which may."""
+
+        @functools.cache
+        def at(value: int) -> WhatIf:
+            sentence, settings = smaller.advice(value)
+            base = _donating(size.step_at(value), {*itertools.compress(captured.arguments, captured.donated)})
+            return now.then(sentence, base=base, settings=settings, sizes={size.name: value})
+
+        def most_bytes(value: int) -> float:
+            return self.judge.estimated(at(value), 0).most_bytes
+
+        captured, size = now.base.captured, dataclasses.replace(smaller.size, most=smaller.size.start - 1)
+        if size.multiple <= size.most and not self.judge.is_out_of_time():
+            with contextlib.suppress(AutofitError):
+                value = largest(size, most_bytes, now.budget, _SIZE_GRAIN, [size.multiple])
+                yield at(value or size.multiple)
 
     def larger_budget(self, now: WhatIf) -> Iterator[WhatIf]:
-        target, reserve = now.step.target, self.caller.reserve
-        pool = largest = self._allowance(target, self.caller.mem_fraction).pool_bytes
+        target, reserve = now.step.target, parse_reserve(now.step.settings.reserve)
+        pool = most = self._allowance(target, now.step.settings.mem_fraction).pool_bytes
         if target.platform == "gpu":  # A running allocator's limit is that of the pool which it has now.
             restarted = dataclasses.replace(target, limit_bytes=None)
-            largest = max(pool, self._allowance(restarted, targets.LARGEST_ADVISED_FRACTION).pool_bytes)
-        if now.step.is_too_large(now.goal, largest - reserve + now.freed()):
+            most = max(pool, self._allowance(restarted, targets.LARGEST_ADVISED_FRACTION).pool_bytes)
+        if now.step.is_too_large(most - reserve + now.freed()):
             return
         lean = self.judge.leanest(now)
         enough = lean.most_bytes + reserve
         asked = rounded_up(_BUDGET_MARGIN * enough)
-        size = min(parse_budget(asked).bytes or 0, pool if enough <= pool else largest)
-        if enough > largest or size - reserve <= now.budget:
+        size = min(parse_budget(asked).bytes or 0, pool if enough <= pool else most)
+        if enough > most or size - reserve <= now.budget:
             return
         settings: dict[str, Any] = {"budget": asked}
         environment, also = {}, ""
@@ -133,7 +151,7 @@ class Changes:
         yield now.then(
             f"Raise the budget to {number} {unit}: pass {keywords(**settings)}{also}.",
             budget=size - reserve,
-            plan=lean.plan,
+            outcome=lean._replace(basis="estimated") if lean.basis == "close" else lean,
             settings=settings,
             environment=environment,
         )
@@ -145,48 +163,36 @@ class Changes:
             return
         if target.platform == "cpu" or target.name not in {row.name for row in targets.catalog()}:
             return
-        spreading = [t for t in TECHNIQUES if t.changes == "placement" and t.allowed_by and not t.uses_host]
-        for technique in spreading:
-            allowed = next(self.allowing(technique, now), now)
-            allowed = dataclasses.replace(allowed, sentences=now.sentences, needs=(*now.needs, technique))
-            also = {name: value for name, value in allowed.settings.items() if name not in now.settings}
-            for count in (count for count in _COUNTS if count > (target.count or 1)):
-                name = f"{target.name}:{count}"
-                yield allowed.then(
-                    f"Spread it over {count} devices, with {keywords(target=name, **also)}.",
-                    planning={"target": targets.resolve(name, now.step.captured.devices)},
-                    settings={"target": name},
-                )
+        also = next(self.allowing("shard", now), now).settings.items() - now.settings.items()
+        for count in (count for count in _COUNTS if count > (target.count or 1)):
+            settings = {"target": f"{target.name}:{count}", **dict(also)}
+            yield now.then(f"Spread it over {count} devices, with {keywords(**settings)}.", settings=settings)
 
     def larger_device(self, now: WhatIf) -> Iterator[WhatIf]:
         """Of the same platform. One whose compiler is installed comes before one whose is not."""
-        own, fraction = now.step.target, self.caller.mem_fraction
+        own, fraction = now.step.target, now.step.settings.mem_fraction
         if "target" not in self.caller.keywords or own.platform == "cpu":
             return
         rows = sorted(targets.catalog(mem_fraction=fraction), key=lambda r: (not r.installed, r.usable_bytes))
-        rows = [row for row in rows if row.capacity_bytes > _LARGER * own.capacity_bytes]
-        most = max((row.usable_bytes for row in rows), default=0) - self.caller.reserve + now.freed()
-        if now.step.is_too_large(now.goal, most):
-            return
-        lean = self.judge.leanest(now)
         for row in rows:
-            name = f"{row.name}:{own.count}" if own.count else row.name
-            target = targets.resolve(name, now.step.captured.devices)
-            if target.platform == own.platform and row.usable_bytes - self.caller.reserve >= lean.most_bytes:
+            is_larger = row.capacity_bytes > _LARGER * own.capacity_bytes
+            settings = {"target": f"{row.name}:{own.count}" if own.count else row.name, "budget": "auto"}
+            if is_larger and targets.resolve(settings["target"]).platform == own.platform:
                 install = f" To plan for it, run: {row.install}" if row.install else ""
                 yield now.then(
                     f"Use a larger device: {row.name} gives {format_bytes(row.usable_bytes)}, with "
-                    f"{keywords(target=name, budget='auto')}.{install}",
-                    budget=row.usable_bytes - self.caller.reserve,
-                    planning={"target": target},
-                    plan=lean.plan,
-                    settings={"target": name, "budget": "auto"},
+                    f"{keywords(**settings)}.{install}",
+                    budget=row.usable_bytes - parse_reserve(now.step.settings.reserve),
+                    settings=settings,
                 )
 
     def no_optimizer_state(self, now: WhatIf) -> Iterator[WhatIf]:
         program = now.step.costing.program(Plan())
-        roles = map(program.roles.of, program.graph.inputs)
-        state = frozenset(i for i, role in enumerate(roles) if role is Role.OPTIMIZER_STATE)
+        # Even plain SGD may hold a count of steps and its rate.
+        inputs = enumerate(program.graph.inputs)
+        state = frozenset(
+            i for i, v in inputs if program.roles.of(v) is Role.OPTIMIZER_STATE and v.elements > 1
+        )
         if state:
             yield now.then(
                 "Use an optimizer with no state, such as plain optax.sgd. That changes the training.",
@@ -201,6 +207,16 @@ class Changes:
 def accumulator(step: TargetedStep) -> frozenset[int]:
     """The positions of the inputs that hold it, if there is one."""
     return frozenset(i for i, name in enumerate(step.captured.names) if _ACCUMULATOR in name)
+
+
+def _donating(step: TargetedStep, names: Collection[str]) -> TargetedStep:
+    """Donation leaves the graph as it is, and so all that is known of it."""
+    captured, program = step.captured, step.lowering.rewriter.untouched
+    donated = [already or name in names for already, name in zip(captured.donated, captured.arguments)]
+    lowering = Lowering(captured := dataclasses.replace(captured, donated=donated))
+    arguments = (argument._replace(donated=d) for argument, d in zip(program.arguments, donated))
+    lowering.rewriter = Rewriter(dataclasses.replace(program, arguments=tuple(arguments)))
+    return dataclasses.replace(step, captured=captured, lowering=lowering)
 
 
 def _held_twice(step: TargetedStep) -> list[str]:

@@ -7,7 +7,6 @@ from autofit import targets
 from autofit._base.errors import DoesNotFitError, Remedy
 from autofit._base.units import format_bytes, parse_budget
 from autofit.planner._explain import largest_arrays
-from autofit.planner._goal import exact_techniques
 from autofit.planner._refusal import Refusal
 from autofit.planner._results import Share
 from autofit.planner.advice._caller import Caller, keywords
@@ -16,7 +15,7 @@ from autofit.planner.advice._holders import LISTED, holders
 from autofit.planner.advice._judge import Judge
 from autofit.planner.advice._remedies import Found, remedies
 from autofit.planner.advice._what_if import rounded_up, state_bytes
-from autofit.rewrite import TECHNIQUES, Plan
+from autofit.rewrite import TECHNIQUES, Plan, in_use
 
 _MOST_ARRAYS = 3
 # What is advised, over the estimate of what a plan pins, and of its time where there is a limit on that.
@@ -30,8 +29,8 @@ def advised(refusal: Refusal, caller: Caller) -> DoesNotFitError:
     can_tell = refusal.is_floor or any(probe.memory.sized for probe in probes)
     judge = Judge(refusal)
     found = remedies(refusal, caller, judge) if can_tell else []
-    sure = [_remedy(each, refusal, caller) for each in found if each.outcome.basis != "close"]
-    close = [_remedy(each, refusal, caller) for each in found if each.outcome.basis == "close"]
+    sure = [_remedy(each, refusal, caller) for each in found if each.is_sure]
+    close = [_remedy(each, refusal, caller) for each in found if not each.is_sure]
 
     lines = [str(refusal), *(caller.spelled(cause, {}) for cause in _causes(refusal, found))]
     arrays = largest_arrays(refusal.step, refusal.plan)[:_MOST_ARRAYS]
@@ -39,7 +38,7 @@ def advised(refusal: Refusal, caller: Caller) -> DoesNotFitError:
     lines += _sizes("The largest arrays:", [a for a in arrays if a.bytes >= LISTED * refusal.least_bytes])
     lines += _bullets("What would fit, any one of these:" if len(sure) > 1 else "What would fit:", sure)
     lines += _bullets("Too close to call on an estimate:", close)
-    if judge.is_blind and found:
+    if found and not (judge.prober.earlier or judge.prober.probes):
         lines.append("Nothing was compiled, so a remedy was kept only if it fits with a wide margin.")
     if judge.gave_up:
         lines.append("Other changes may fit too. They were not tried, as this step is slow to plan.")
@@ -50,13 +49,13 @@ def advised(refusal: Refusal, caller: Caller) -> DoesNotFitError:
 
 def _causes(refusal: Refusal, found: Sequence[Found]) -> Iterator[str]:
     costing = refusal.step.costing
-    techniques = exact_techniques(refusal.goal.whole_batch) if refusal.least else []
-    for technique in (*techniques, *(t for t in TECHNIQUES if t.changes == "placement")):
-        if why := technique.obstacle(costing):
+    for technique in TECHNIQUES:
+        if (refusal.least or technique.moves_arguments) and (why := technique.obstacle(costing)):
             yield f"{why.rstrip('.')}."
     yield from dict.fromkeys(probe.memory.failure for probe in refusal.prober.probes if probe.memory.failure)
-    is_limited = any(technique.uses_host for technique in refusal.goal.placing_techniques())
-    if is_limited and any(each.outcome.host_bytes > costing.host_limit for each in found):
+    if "offload" in costing.permissions and any(
+        each.outcome.host_bytes > costing.host_limit for each in found
+    ):
         yield f"Host memory is short too: host_budget allows {format_bytes(costing.host_limit)}."
     if size := state_bytes(refusal.step, accumulator(refusal.step), refusal.plan):
         yield f"optax.MultiSteps keeps {format_bytes(size)} of gradients between steps."
@@ -74,6 +73,7 @@ def _remedy(found: Found, refusal: Refusal, caller: Caller) -> Remedy:
     )
     how = "Untouched," if plan == Plan() else f"With {plan.describe()}"
     words.append(f"{how} it reaches {reached}.")
+    words += [note for t in in_use(plan) if t.tolerance and (note := t.note(plan, step.costing))]
 
     if what_if.has_more_host and host_bytes > what_if.base.costing.host_limit:
         settings["host_budget"] = asked = rounded_up(_HOST_MARGIN * host_bytes)

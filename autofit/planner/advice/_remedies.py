@@ -2,88 +2,75 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from autofit.planner._refusal import Refusal
 from autofit.planner.advice._caller import Caller
 from autofit.planner.advice._changes import Change, Changes
-from autofit.planner.advice._judge import Judge, Outcome
-from autofit.planner.advice._smaller import largest_fitting
-from autofit.planner.advice._what_if import WhatIf
+from autofit.planner.advice._judge import Judge
+from autofit.planner.advice._what_if import Outcome, WhatIf
 
-# Pairs are looked for until there are this many remedies, or the step has been planned this many more times.
-_ENOUGH, _PLANNINGS_FOR_PAIRS = 4, 12
-# How many forms of one change are planned with, such as ever more devices. Most fall to the floor, for free.
-_PLANNINGS_FOR_ONE = 3
+# Pairs are looked for until there are this many remedies.
+_ENOUGH = 4
 
 
 class Found(NamedTuple):
     what_if: WhatIf
     outcome: Outcome
 
-
-_Attempt = Callable[[WhatIf], tuple[WhatIf, Outcome] | None]
+    @property
+    def is_sure(self) -> bool:
+        return self.outcome.basis != "close"
 
 
 def remedies(refusal: Refusal, caller: Caller, judge: Judge) -> list[Found]:
     """Single changes from the least upheaval to the most, and then pairs. Close calls are among them."""
-    start = WhatIf(refusal.step, refusal.goal, refusal.budget_bytes)
-    changes = Changes(caller, judge)
+    start, changes = WhatIf(refusal.step, refusal.budget_bytes), Changes(caller, judge)
+    firsts, budget = changes.to_the_step(), changes.larger_budget
+    machines: list[Change] = [changes.more_devices, changes.larger_device]
+    smaller = [functools.partial(changes.smaller, size) for size in caller.sizes]
+    ordered: list[Change] = [*firsts, budget, *smaller, *machines, changes.no_optimizer_state]
 
-    def attempt(change: Change) -> _Attempt:
-        return functools.partial(_mildest, change, judge=judge)
+    found: list[Found] = []
+    solved: dict[Change, Found] = {}
 
-    firsts = changes.to_the_step(start)
-    budget, *machines = map(attempt, changes.to_the_machine())
-    smaller = [functools.partial(largest_fitting, size, judge=judge) for size in caller.sizes]
-    last = attempt(changes.no_optimizer_state)
-    attempts: list[_Attempt] = [*map(attempt, firsts), budget, *smaller, *machines, last]
+    def note_solved(change: Change, by: Found) -> None:
+        """With a larger budget, the device in hand will do."""
+        solved.update(dict.fromkeys([change, *machines] if change == budget else [change], by))
 
-    alone: dict[_Attempt, Found] = {}
-    for each in attempts:
-        if not (each in machines and _is_sure(alone.get(budget))) and (result := each(start)):
-            alone[each] = Found(*result)
-    solved = {each for each in attempts if _is_sure(alone.get(each))}
-    if budget in solved:  # The device in hand will do.
-        solved.update(machines)
+    for change in ordered:
+        if change not in solved:
+            found += (forms := list(_mildest(change, start, judge)))
+            if forms and forms[-1].is_sure:
+                note_solved(change, forms[-1])
 
-    pairs: list[Found] = []
-    limit = judge.plannings + _PLANNINGS_FOR_PAIRS
-    for (i, first), (_, second) in itertools.combinations(enumerate(attempts), 2):
-        if i >= len(firsts) or judge.plannings >= limit or len(pairs) + len(alone) >= _ENOUGH:
-            break
+    for first, second in itertools.combinations(ordered, 2):
         # Donation costs nothing, so it is shown with the budget that it needs even if a larger one would do.
-        is_needless = second in solved and not (firsts[i] == changes.donation and second is budget)
-        if first in solved or is_needless or (now := next(firsts[i](start), None)) is None:
+        is_needless = first in solved or (second in solved and (first, second) != (changes.donation, budget))
+        if first not in firsts or len(found) >= _ENOUGH:
+            break
+        if is_needless or (now := next(first(start), None)) is None:
             continue
-        if now.dropped and second is last:  # Another optimizer would replace the first edit.
+        if now.dropped and second == changes.no_optimizer_state:  # That would replace the first edit.
             continue
-        if (result := second(now)) and _is_sure(pair := Found(*result)):
-            if second in solved and pair.what_if.budget >= alone[second].what_if.budget:
-                continue
-            pairs.append(pair)
-            solved |= {second, *machines} if second is budget else {second}
-    return [*alone.values(), *pairs]
+        for pair in _mildest(second, now, judge):
+            if pair.is_sure and (second not in solved or pair.what_if.budget < solved[second].what_if.budget):
+                found.append(pair)
+                note_solved(second, pair)
+    return found
 
 
-def _mildest(change: Change, now: WhatIf, judge: Judge) -> Found | None:
-    """The first form of `change` that fits, or else the first that might."""
-    close, limit = None, judge.plannings + _PLANNINGS_FOR_ONE
-    for what_if in itertools.takewhile(lambda _: judge.plannings <= limit, change(now)):
-        if (outcome := judge.outcome(what_if)) and not _is_needless(found := Found(what_if, outcome)):
-            if _is_sure(found):
-                return found
-            close = close or found
-    return close
-
-
-def _is_sure(found: Found | None) -> bool:
-    return found is not None and found.outcome.basis != "close"
-
-
-def _is_needless(found: Found) -> bool:
-    """More host memory is no remedy for a plan that does not pin it."""
-    what_if, outcome = found
-    is_asked_for = what_if.has_more_host and not any(technique.uses_host for technique in what_if.needs)
-    return is_asked_for and outcome.host_bytes <= what_if.base.costing.host_limit
+def _mildest(change: Change, now: WhatIf, judge: Judge) -> Iterator[Found]:
+    """The first form of `change` that fits, after the first before it that might."""
+    is_first = True
+    for what_if, outcome in ((each, each.outcome or judge.outcome(each)) for each in change(now)):
+        # More host memory is no remedy for a plan that does not pin it.
+        is_for_host = what_if.has_more_host and "placement" not in what_if.settings
+        if outcome and not (is_for_host and outcome.host_bytes <= what_if.base.costing.host_limit):
+            found = Found(what_if, outcome)
+            if found.is_sure or is_first:
+                yield found
+            if found.is_sure:
+                return
+            is_first = False

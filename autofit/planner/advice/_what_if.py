@@ -1,24 +1,36 @@
 """A refused step, under the changes that a remedy asks for."""
 
-import copy
 import dataclasses
 import functools
 import math
 import sys
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from autofit import targets
 from autofit._base.units import GiB, KiB, MiB
-from autofit.capture import Lowering
-from autofit.cost import CostModel
-from autofit.planner._costing import Costing
-from autofit.planner._goal import Goal
+from autofit.planner._settings import SETTINGS
 from autofit.planner._step import TargetedStep
-from autofit.rewrite import Plan, Rewriter, Technique, visible_part
+from autofit.rewrite import Plan, visible_part
 
 # An advised size keeps this many digits, so rounding it up adds at most 1%.
 _DIGITS = 3
+
+
+class Outcome(NamedTuple):
+    """The plan for a `WhatIf`, and its bytes per device.
+
+    Attributes:
+      most_bytes: With all doubt allowed for.
+      basis: "close" if only a compile could tell whether it fits, and none was left.
+      host_bytes: What each process pins.
+    """
+
+    plan: Plan
+    peak_bytes: int
+    most_bytes: int
+    basis: Literal["compiled", "estimated", "close"]
+    host_bytes: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,33 +38,25 @@ class WhatIf:
     """What there is to plan, and how the user would ask for it.
 
     Attributes:
-      base: The step as it was refused, or at a smaller size. `step` has the other changes too.
-      planning: Replacements for the `target`, `placement` or `given` of its costing.
+      base: The step as it was refused, or at a smaller size, or with more of its arguments donated.
       has_more_host: Whether `host_budget` is raised to whatever the plan pins.
-      donated: The names of further arguments to donate.
       dropped: The positions of inputs that the user takes out of the step's code, with their new values.
       has_plain_update: Whether that edit also leaves an update which needs no temporaries.
-      needs: The techniques that it allows. It is no remedy unless its plan uses them.
-      plan: The plan that its budget was chosen for, if one was.
+      outcome: What its budget was chosen for, if it was.
       sentences: One piece of advice for each change.
       settings, environment, sizes: As on a `Remedy`.
     """
 
     base: TargetedStep
-    goal: Goal
     budget: int
-    planning: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     has_more_host: bool = False
-    donated: frozenset[str] = frozenset()
     dropped: frozenset[int] = frozenset()
     has_plain_update: bool = False
-    needs: tuple[Technique, ...] = ()
-    plan: Plan | None = None
+    outcome: Outcome | None = None
     sentences: tuple[str, ...] = ()
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
     sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    _lowerings: dict[Any, Lowering] = dataclasses.field(default_factory=dict)  # Shared with those made of it.
 
     def then(self, sentence: str, **changes: Any) -> "WhatIf":
         """With one more change. Mappings are added to."""
@@ -63,34 +67,20 @@ class WhatIf:
 
     @functools.cached_property
     def step(self) -> TargetedStep:
-        """It shares every rewrite that it can with `base`."""
-        if not (self.planning or self.donated or self.has_more_host):
+        """`base` under the other settings. The two share their rewrites, and the budget changes neither."""
+        changes = {
+            k: v for k, v in self.settings.items() if k in SETTINGS and k not in ("budget", "mem_fraction")
+        }
+        if not changes and not self.has_more_host:
             return self.base
-        step, own = copy.copy(self.base), self.base.costing
-        step.target = target = self.planning.get("target", step.target)
-        if self.donated:
-            pairs = zip(step.captured.donated, step.captured.arguments)
-            donated = [already or name in self.donated for already, name in pairs]
-            step.captured = dataclasses.replace(step.captured, donated=donated)
-            step.lowering = self._lowerings.setdefault((self.base, self.donated), self._lowering(step))
-        given = self.planning.get("given", own.given)
-        placement = self.planning.get("placement", own.placement)
-        cost = CostModel.of(target)
-        step.costing = Costing(step.lowering.rewriter, cost, given, target, own.host_budget, placement)
+        step = dataclasses.replace(self.base, settings=self.base.settings.replace(**changes))
         if self.has_more_host:
-            step.costing.host_limit = targets.host_memory_bytes() if target.attached else sys.maxsize
+            step.costing.host_limit = targets.host_memory_bytes() if step.target.attached else sys.maxsize
         return step
 
     def freed(self, plan: Plan | None = None) -> int:
         """The device memory of what is `dropped`, under `plan`. It is most where nothing has moved."""
         return state_bytes(self.step, self.dropped, plan or Plan())
-
-    def _lowering(self, step: TargetedStep) -> Lowering:
-        """Donation leaves the graph as it is, and so all that is known of it."""
-        program, lowering = self.base.lowering.rewriter.untouched, Lowering(step.captured)
-        arguments = (a._replace(donated=d) for a, d in zip(program.arguments, step.captured.donated))
-        lowering.rewriter = Rewriter(dataclasses.replace(program, arguments=tuple(arguments)))
-        return lowering
 
 
 def state_bytes(step: TargetedStep, positions: Collection[int], plan: Plan) -> int:

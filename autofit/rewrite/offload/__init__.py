@@ -7,4 +7,4 @@ from that, and are written out once every other rewrite is done.
 from autofit.rewrite.offload._state import KINDS, movable, offloaded
 from autofit.rewrite.offload._transfers import with_transfers
 from autofit.rewrite.offload._types import on_host
-from autofit.rewrite.offload._waiting import largest, residuals
+from autofit.rewrite.offload._waiting import KEPT, largest, residuals

@@ -14,6 +14,8 @@ from autofit.rewrite.offload._types import is_a_layer
 T = TypeVar("T")
 # The smallest arrays of a kind, up to this share of its bytes, are never worth a transfer each.
 _CRUMBS = 0.005
+# What a layer keeps for its backward pass, and the remat policy that leaves it.
+KEPT = {"products": "elementwise", "inputs": "blocks", "all": None}
 
 
 def largest(sizes: Mapping[T, int], share: float) -> list[T]:

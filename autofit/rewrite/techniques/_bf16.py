@@ -3,24 +3,22 @@
 from collections.abc import Mapping
 from typing import Any
 
-from autofit._base.errors import InputError
 from autofit.graph import Graph, Node, Program, prune
 from autofit.rewrite._backends import is_mixed
 from autofit.rewrite._broadcasts import sink_broadcasts
 from autofit.rewrite._plan import Plan
-from autofit.rewrite._technique import Technique, register
+from autofit.rewrite._technique import Estimator, Stage, Technique, register
 from autofit.rewrite.bf16 import Narrower, Policy
-from autofit.targets import Backend, Target
+from autofit.targets import Backend
 
 
 @register
 class Bf16(Technique):
     name = "bf16"
-    order = 20
-    defaults = {"bf16": False}
-    choices = ({"bf16": True},)
-    changes = "precision"
-    permission = 'Allow bf16 with precision="allow-bf16". It changes results.'
+    stage = Stage.PRECISION
+    settings = ("bf16",)
+    needs = frozenset({"bf16"})
+    tolerance = 5e-2
 
     def apply(self, program: Program, plan: Plan) -> Program:
         graph = sink_broadcasts(program.graph)
@@ -28,19 +26,14 @@ class Bf16(Technique):
             graph = prune(Narrower(policy, graph, {}).result((), graph.nodes[-1]))
         return program.with_graph(graph)
 
-    def checked(self, settings: dict[str, Any]) -> dict[str, Any]:
-        if not isinstance(settings["bf16"], bool):
-            raise InputError(f"bf16 must be True or False, not {settings['bf16']!r}.")
-        return settings
-
     def compiler_options(self, plan: Plan, backend: Backend, program: Program) -> Mapping[str, Any]:
-        return backend.keep_casts if self.is_on(plan) else {}
+        return backend.keep_casts if plan.bf16 else {}
 
     def for_backend(self, graph: Graph, backend: Backend) -> Graph:
         return graph if backend.has_mixed_convolutions else graph.expanded(_with_narrow_result)
 
-    def note(self, target: Target) -> str:
-        if target.has_bf16:
+    def note(self, plan: Plan, estimator: Estimator) -> str:
+        if (target := estimator.target) is None or target.has_bf16:
             return ""
         return f"{target.name} has no bf16 units: bf16 may save memory there, but it costs time."
 

@@ -9,33 +9,25 @@ from collections.abc import Mapping
 from typing import Any
 
 from autofit import targets
-from autofit._base.errors import InputError
 from autofit.graph import Program
 from autofit.rewrite._plan import Plan
-from autofit.rewrite._technique import Technique, register
+from autofit.rewrite._technique import Estimator, Stage, Technique, register
 
 
 @register
 class XlaRemat(Technique):
     name = "XLA's remat"
-    order = 100
-    defaults = {"xla_remat": False}
-    choices = ({"xla_remat": True},)
-    last_resort = True
+    stage = Stage.COMPILER
+    settings = ("xla_remat",)
 
     def apply(self, program: Program, plan: Plan) -> Program:
         return program
 
-    def checked(self, settings: dict[str, Any]) -> dict[str, Any]:
-        if not isinstance(settings["xla_remat"], bool):
-            raise InputError(f"xla_remat must be True or False, not {settings['xla_remat']!r}.")
-        return settings
-
     def compiler_options(self, plan: Plan, backend: targets.Backend, program: Program) -> Mapping[str, Any]:
-        stays_on = self.is_on(plan) or targets.relies_on_xla_remat(program.compiler_options)
+        stays_on = plan.xla_remat or targets.relies_on_xla_remat(program.compiler_options)
         return {} if stays_on or not backend.remat_pass else {"xla_disable_hlo_passes": backend.remat_pass}
 
-    def note(self, target: targets.Target) -> str:
+    def note(self, plan: Plan, estimator: Estimator) -> str:
         return (
             "No plan fitted without XLA's own rematerialization pass, so it is on, as under plain jax.jit. "
             "The time that it costs is not in the estimate."

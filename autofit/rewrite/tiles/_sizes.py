@@ -49,6 +49,18 @@ def counts_for(found: Sequence[Wide], elements: float) -> Counts:
     return tuple(counts)
 
 
+def rooms_for_counts(found: Sequence[Wide]) -> dict[Counts, float]:
+    """Counts for ever smaller tiles, each with the least room in bytes for which its size is tried."""
+    rooms: dict[Counts, float] = {}
+    elements: float = max((wide.width for wide in found), default=0)
+    finest = counts_for(found, 0)
+    while finest and finest not in rooms:
+        elements /= 2
+        if counts := counts_for(found, elements):
+            rooms.setdefault(counts, elements / sizes_within(1)[0])
+    return rooms
+
+
 def _widest(found: Sequence[Wide]) -> dict[str, Wide]:
     by_kind = {kind: [wide for wide in found if wide.kind == kind] for kind in KINDS}
     return {kind: max(sets, key=lambda wide: wide.width) for kind, sets in by_kind.items() if sets}

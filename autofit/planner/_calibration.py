@@ -1,0 +1,91 @@
+"""What the compiles so far say of any plan's bytes. Every margin on an estimate comes from here.
+
+Arguments and results are known, so the doubt lies in the working memory:
+
+    compiled = estimate + (exp(error) - 1) * (working + a little of the rest)
+
+The error has three parts: one that all plans of a step share, one that like plans share, and a plan's own.
+That makes it a Gaussian process over plans. Its scale is uncertain too, so a surprise widens every interval
+(Shah, Wilson and Ghahramani, 2014). `scripts/benchmark.py --sections estimates` checks the constants.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import special
+
+from autofit.planner._options import Option
+from autofit.rewrite import Plan, in_use
+
+# The spread of each part of the error.
+_SHARED, _ALIKE, _OWN = 0.08, 0.10, 0.03
+# What two plans share falls by 1/e for each unit of distance. A technique that only one has, any other
+# difference in their settings, and a factor of e in working memory are this far.
+_PER_TRAIT, _PER_SETTING, _PER_SIZE = 0.7, 0.1, 0.3
+# How many compiles the spreads above are worth. The fewer, the heavier the tails.
+_PRIOR_COMPILES = 5
+# Scratch, code and copies of weights do not shrink with the working memory, but go with the arguments.
+_DOUBTFUL_SHARE = 0.05
+# However small the temporaries compile to, no plan is believed to take under this share of its estimate.
+_LEAST_RATIO = 0.05
+
+
+class Calibration:
+    """`compiled` pairs estimates with the bytes that they compiled to."""
+
+    def __init__(self, compiled: Sequence[tuple[Option, float]] = ()) -> None:
+        self._seen = [option for option, _ in compiled]
+        ratios = [1 + (size - option.bytes) / _doubtful(option) for option, size in compiled]
+        self._errors = np.log(np.maximum(ratios, _LEAST_RATIO))
+        between = np.reshape([_covariance(a, b) for a in self._seen for b in self._seen], [len(compiled)] * 2)
+        self._inverse = np.linalg.inv(between + _OWN**2 * np.eye(len(compiled)))
+        self._freedom = _PRIOR_COMPILES + len(compiled)
+        self._surprise = (_PRIOR_COMPILES + self._errors @ self._inverse @ self._errors) / self._freedom
+
+    def bytes(self, option: Option, chance: float = 0.5) -> float:
+        """What `option` compiles to at most, with that `chance`."""
+        return option.bytes + (self._ratio(option, chance) - 1) * _doubtful(option)
+
+    def chance(self, option: Option, budget: float) -> float:
+        """That `option` compiles to at most `budget`."""
+        ratio = 1 + (budget - option.bytes) / _doubtful(option)
+        mean, spread = self._error(option)
+        return float(special.stdtr(self._freedom, (math.log(ratio) - mean) / spread)) if ratio > 0 else 0.0
+
+    def room(self, option: Option, budget: float, chance: float) -> float:
+        """The working memory with which a plan like `option` would fit, with that `chance`."""
+        slack = _doubtful(option._replace(working=0))
+        for _ in range(2):  # The error depends a little on the answer.
+            room = (budget - option.fixed + slack) / self._ratio(option, chance) - slack
+            option = option._replace(working=max(room, 0))
+        return room
+
+    def _ratio(self, option: Option, chance: float) -> float:
+        mean, spread = self._error(option)
+        return math.exp(mean + spread * special.stdtrit(self._freedom, chance))
+
+    def _error(self, option: Option) -> tuple[float, float]:
+        """Its mean and its spread."""
+        shared = np.array([_covariance(option, seen) for seen in self._seen])
+        weights = self._inverse @ shared
+        variance = _SHARED**2 + _ALIKE**2 + _OWN**2 - weights @ shared
+        return float(weights @ self._errors), math.sqrt(self._surprise * variance)
+
+
+def _doubtful(option: Option) -> float:
+    return max(option.working + _DOUBTFUL_SHARE * option.fixed, 1)
+
+
+def _covariance(a: Option, b: Option) -> float:
+    in_size = abs(math.log(_doubtful(a) / _doubtful(b)))
+    in_kind = _PER_TRAIT * len(_traits(a.plan) ^ _traits(b.plan)) + _PER_SETTING * (a.plan != b.plan)
+    return (_SHARED**2 + _ALIKE**2 * math.exp(-in_kind)) * math.exp(-_PER_SIZE * in_size)
+
+
+@functools.lru_cache
+def _traits(plan: Plan) -> set[str]:
+    """Its techniques. A setting with a name, such as a policy or a rung, counts as one more."""
+    switches = (getattr(plan, technique.settings[0]) for technique in in_use(plan))
+    return {*(technique.name for technique in in_use(plan)), *(s for s in switches if isinstance(s, str))}

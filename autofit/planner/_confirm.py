@@ -1,0 +1,167 @@
+"""The fastest plan that the compiler says fits, in as few compiles as will do.
+
+A compile has a price, as a share of the step's time. A plan that fits with some chance is then worth its time
+plus that price over that chance. Compiling the one with the least, until a fit in hand has less, is the best
+rule where plans are independent (Weitzman, 1979).
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+
+from autofit.planner import _cache
+from autofit.planner._options import Option, Options
+from autofit.planner._prober import Prober
+from autofit.planner._refusal import Refusal, least_probe
+from autofit.planner._results import Probe
+from autofit.planner._step import TargetedStep
+from autofit.rewrite import TECHNIQUES, Plan, Stage, in_use
+
+# The price of each of the first two compiles, and of each later one.
+_EARLY_PRICE, _LATE_PRICE = 0.03, 0.08
+# What a miss adds to that: with a fit in hand, at the first compile, and when it leads to a late one.
+_MISS_IN_HAND, _FIRST_MISS, _LATE_MISS = 0.005, 0.03, 0.1
+# The options are extended in the room that a plan fits with these chances, in the same three cases.
+_EVEN, _LIKELY, _SAFE = 0.45, 0.7, 0.87
+# A glance at the room for this chance shows whether a far faster plan is just out of reach.
+_LONG_SHOT = 0.2
+# A plan with less of a chance is compiled only as a last resort.
+_POSSIBLE = 0.01
+# Past this many compiles, the estimates are of no use for this step.
+_MOST_COMPILES = 8
+# How many other plans are timed against the one that the estimates chose.
+_RIVALS = 2
+# XLA's own measures start near the size of the device, and have not been seen to save more than half.
+_NEAR_CAPACITY, _LEFT_BY_XLA = 0.5, 0.5
+
+
+def likeliest(step: TargetedStep, prober: Prober) -> Plan:
+    """The plan to use where the step cannot be compiled on its own."""
+    options, room = step.options(), prober.room(step, _SAFE)
+    base = options.base
+    return base.plan if base.working <= room(base.plan) else options.fastest(room).plan
+
+
+def tune(step: TargetedStep, prober: Prober, executable: bool, known: Plan | None = None) -> Probe:
+    """The probe of the chosen plan. With `executable`, `prober` holds its executable too.
+
+    `known` is a plan that fitted this very step before, and is taken if it still does.
+    """
+    if step.is_too_large(prober.budget):
+        raise Refusal(step, prober)
+    # A stored plan is only the first to be probed, so its key need not be complete.
+    key = ("plan", *step.identity, prober.budget)
+    stored = prober.peers.common(known.to_dict() if known else _cache.load(key))
+    if stored and (probe := prober.probe(step, Plan.from_dict(stored), fresh=executable)).fits:
+        return probe
+    while True:
+        probe = confirmed(step, step.options(), prober) or _last_resort(step, prober)
+        # A figure from the cache is checked on the executable that will run.
+        if executable and not prober.built(step, probe.plan):
+            probe = prober.probe(step, probe.plan, fresh=True)
+        if probe.fits:
+            if all(seen.memory.sized for seen in prober.probes):
+                _cache.store(key, probe.plan.to_dict())
+            return probe
+
+
+def confirmed(
+    step: TargetedStep, options: Options, prober: Prober, most_compiles: int = _MOST_COMPILES
+) -> Probe | None:
+    """The best of the step's probes, once no further one is worth its compile. A base that fits is kept."""
+    for compiles_left in range(most_compiles, -1, -1):
+        tried = prober.probes_of(step)
+        options.missed = [probe.option for probe in tried.values() if not probe.fits]
+        fits = [probe for probe in tried.values() if probe.fits]
+        best = min(
+            fits, key=lambda probe: (probe.plan != options.base.plan, probe.option.price), default=None
+        )
+        if not compiles_left or (best and best.plan == options.base.plan):
+            break
+        if (
+            option := _worth_compiling(step, options, prober, best.option.price if best else math.inf)
+        ) is None:
+            break
+        prober.probe(step, option.plan)
+    return best
+
+
+def _worth_compiling(step: TargetedStep, options: Options, prober: Prober, in_hand: float) -> Option | None:
+    """`in_hand` is the price of the best fit so far."""
+    tried = [probe.option for probe in prober.probes_of(step).values()]
+    own_price = _EARLY_PRICE if len(tried) < 2 else _LATE_PRICE
+    if in_hand < math.inf and len(tried) < 2:
+        miss_price, aim = _MISS_IN_HAND, _EVEN
+    else:
+        miss_price, aim = (_LATE_MISS, _SAFE) if tried else (_FIRST_MISS, _LIKELY)
+
+    def markup(chance: float) -> float:
+        return 1 + own_price + miss_price * (1 / chance - 1)
+
+    def worth(option: Option) -> float:
+        chance = prober.calibration.chance(option, prober.budget)
+        is_possible = chance >= _POSSIBLE and step.floor_bytes(option.plan) <= prober.budget
+        return (
+            option.price * markup(chance) if is_possible and not any(map(option.is_like, tried)) else math.inf
+        )
+
+    def to_beat() -> float:
+        return min(in_hand, *map(worth, options.known.values()))
+
+    if worth(options.base) < math.inf:
+        return options.base
+    options.fastest(prober.room(step, aim), in_hand / markup(aim))
+    options.any_within(prober.room(step, _LONG_SHOT), to_beat() / markup(_LONG_SHOT))
+    if to_beat() == math.inf:
+        options.leanest()
+    best = min(options.known.values(), key=worth)
+    return best if worth(best) < in_hand else None
+
+
+def _last_resort(step: TargetedStep, prober: Prober) -> Probe:
+    """Some plans are compiled before a refusal, whatever their estimates. Exact ones come first.
+
+    The leanest does not depend on the budget, so a budget that it meets is never refused. Nor is one that the
+    step meets as plain `jax.jit` would compile it.
+    """
+    exact, leanest = (
+        step.options(lambda technique: not technique.tolerance).leanest(),
+        step.options().leanest(),
+    )
+    always = [exact.plan, _as_under_jit(step, step.base), leanest.plan]
+
+    def plans() -> Iterator[Plan]:
+        yield from always[:2]
+        least = least_probe(step, prober)
+        if (
+            least
+            and _NEAR_CAPACITY * step.target.capacity_bytes < least.peak_bytes < prober.budget / _LEFT_BY_XLA
+        ):
+            yield _as_under_jit(step, least.plan)
+        yield always[2]
+
+    for plan in plans():
+        is_new = plan not in prober.probes_of(step) and step.floor_bytes(plan) <= prober.budget
+        if is_new and (probe := prober.probe(step, plan)).fits:
+            return probe
+    raise Refusal(step, prober, always)
+
+
+def _as_under_jit(step: TargetedStep, plan: Plan) -> Plan:
+    """`plan` with the compiler's own measures on, if the target's has any."""
+    other = plan.replace(**{t.settings[0]: True for t in TECHNIQUES if t.stage is Stage.COMPILER})
+    options = functools.partial(step.lowering.options, platform=step.target.platform)
+    return plan if options(other) == options(plan) else other
+
+
+def rivals(step: TargetedStep, prober: Prober) -> list[Plan]:
+    """The plans to time against the one chosen: the fastest few of the others that are expected to fit."""
+    options, room = step.options(), prober.room(step, 0.5)
+    options.fastest(room)
+    tried = [probe.option for probe in prober.probes_of(step).values()]
+    others = [
+        o for o in options.known.values() if o.working <= room(o.plan) and not any(map(o.is_like, tried))
+    ]
+    # Two settings of the same techniques differ less than the estimates may be wrong by.
+    kinds = {frozenset(in_use(o.plan)): o.plan for o in sorted(others, key=lambda option: -option.price)}
+    return sorted(kinds.values(), key=lambda plan: options.known[plan].price)[:_RIVALS]
