@@ -182,4 +182,4 @@ def test_at_a_batch_of_one_the_scores_grow_with_the_batch():
 
     args = jnp.ones((64, 16)), jnp.ones((16, 16)), jnp.ones((1, 512), int)
     groups = tune((step, args), "1GiB")._explain().before.groups
-    assert {group.grows_with_batch for group in groups if "512,512" in group.shape} == {True}
+    assert {group.grows_with_batch for group in groups if "1,512,512" in group.shape} == {True}

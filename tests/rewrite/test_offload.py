@@ -226,7 +226,7 @@ def test_a_release_that_reads_back_wrongly_never_offloads_on_a_gpu(monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"offload": "weights"}, "maps a kind of state"),
+        ({"offload": "weights"}, "maps each kind to a number"),
         ({"offload": {"weight": 1}}, "weights"),
         ({"offload": {"weights": 2}}, "from 0 to 1"),
         ({"offload_residuals": "all"}, "from 0 to 1"),
