@@ -29,6 +29,14 @@ from autofit._compat._context import (
     traces_epoch,
     wants_auto_pgle,
 )
+from autofit._compat._cudnn import (
+    CUDNN_BACKWARD,
+    CUDNN_FORWARD,
+    assuming_cudnn,
+    cudnn_shape,
+    cudnn_workspace,
+    even_without_cudnn,
+)
 from autofit._compat._debugging import (
     InvalidValueError,
     checks_key_reuse,
@@ -66,6 +74,7 @@ from autofit._compat._stages import (
     traced_with_signature,
     with_signature,
 )
+from autofit._compat._stand_in import STAND_IN, stand_in_for, use_stand_ins
 from autofit._compat._variance import call_unchecked, not_checking_variance, unchecked, unchecked_type
 from autofit._compat._wrappers import (
     clear_traces,

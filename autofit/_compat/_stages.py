@@ -6,11 +6,12 @@ import hashlib
 import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 from jax.extend.mlir import ir
 
+from autofit._base.errors import TargetError
 from autofit._compat._arrays import array_bytes
 
 _KIND, _ALIAS = "mhlo.memory_kind", "tf.aliasing_output"
@@ -134,5 +135,13 @@ class _Lowered(jax.stages.Lowered):
         compiled = jax.stages.Compiled(
             flat._executable, self._lowering.const_args, self.args_info, self.out_tree
         )
-        compiled._call = functools.partial(self._adapter, flat)  # type: ignore[assignment]
+        is_loaded = hasattr(flat.runtime_executable(), "local_devices")
+        compiled._call = functools.partial(self._adapter, flat) if is_loaded else _cannot_run  # type: ignore[assignment]
         return compiled
+
+
+def _cannot_run(*args: Any, **kwargs: Any) -> NoReturn:
+    raise TargetError(
+        "This was compiled for a device that is not attached, so it can be measured but not run. "
+        "Call the step itself for a dry run."
+    )

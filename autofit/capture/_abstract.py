@@ -30,7 +30,7 @@ def abstract_arguments(make: Callable[[], Any]) -> Any:
         found["leaves"] = [... if isinstance(x, jax.core.Tracer) else x for _, x in leaves]
         return [x for _, x in leaves if isinstance(x, jax.core.Tracer)]
 
-    graph = from_jaxpr(jax.make_jaxpr(traced)())
+    graph = from_jaxpr(compat.even_without_cudnn(jax.make_jaxpr(traced)))
     specs = (
         jax.ShapeDtypeStruct(v.shape, v.dtype, weak_type=v.aval.weak_type, sharding=sharding)
         for v, sharding in zip(graph.outputs, _shardings(graph, found["paths"]))

@@ -62,9 +62,8 @@ def trace(step: Step, call: Call) -> Trace:
         return [x for x in leaves if isinstance(x, ARRAYS)]
 
     try:
-        closed = jax.make_jaxpr(flat)(
-            *(x if isinstance(x, jax.core.Tracer) else abstract(x) for x in call.arrays)
-        )
+        arrays = [x if isinstance(x, jax.core.Tracer) else abstract(x) for x in call.arrays]
+        closed = compat.even_without_cudnn(lambda: jax.make_jaxpr(flat)(*arrays))
     except AutofitError:
         raise
     except Exception as error:

@@ -1,8 +1,9 @@
-"""The arrays that XLA adds around a product, which no value of the graph stands for."""
+"""The arrays that XLA adds around a product or a kernel, which no value of the graph stands for."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from autofit import _compat as compat
 from autofit.cost._collectives import added_bytes
 from autofit.cost._constants import Traits
 from autofit.graph import Graph, Var, ragged
@@ -18,7 +19,14 @@ class Copy(NamedTuple):
 
 
 def copies(graph: Graph, traits: Traits) -> list[Copy]:
-    return [*_unsharded(graph), *(_expanded(graph) if traits.expands_ragged else ())]
+    return [*_unsharded(graph), *_workspaces(graph), *(_expanded(graph) if traits.expands_ragged else ())]
+
+
+def _workspaces(graph: Graph) -> Iterator[Copy]:
+    for i, node in enumerate(graph.nodes):
+        if node.op in (compat.CUDNN_FORWARD, compat.CUDNN_BACKWARD):
+            size = compat.cudnn_workspace(node.inputs, node.params, node.op == compat.CUDNN_BACKWARD)
+            yield Copy(i, i, size // node.inputs[0].shards)
 
 
 def _unsharded(graph: Graph) -> Iterator[Copy]:

@@ -30,6 +30,12 @@ def summarise(
         notes.append(
             f"With no card, the compiler needed {', '.join(extra)}. That can change memory a little."
         )
+    ops = (node.op for node in step.costing.program(plan).graph.walk())
+    if target.platform == "gpu" and not target.attached and compat.CUDNN_FORWARD in ops:
+        notes.append(
+            "With no card, cuDNN's attention was compiled as a stand-in, and its workspace is estimated. The "
+            "first call on the card compiles the real kernel, and checks the fit."
+        )
     host_bytes = probe.host_bytes if probe else 0
     notes.append(targets.pinning_advice(target, host_bytes, step.device_count(plan)))
     notes += [f"{p.memory.failure} That plan was passed over." for p in prober.probes if p.memory.failure]

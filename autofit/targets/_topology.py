@@ -17,6 +17,7 @@ import jax
 from jax.experimental import topologies
 from jax.extend import backend
 
+from autofit import _compat as compat
 from autofit._base.errors import TargetError
 from autofit.targets._compilers import compiler_for
 from autofit.targets._specs import Gpu, Spec, Tpu
@@ -51,6 +52,7 @@ def compile_only_devices(spec: Spec, n: int) -> list[jax.Device]:
             else:
                 config = gpu_config(spec, spec.chip, compiler.cuda_major)
                 devices = _gpu_devices(config, gpu_shape(n), compiler.cuda_major)
+                compat.use_stand_ins(devices[0].client)
     except (RuntimeError, ImportError, OSError) as error:
         raise TargetError(
             f"Cannot compile for {spec.name}:{n}: {compiler.status} could not describe it ({error}). "

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from autofit import _compat as compat
 from autofit import graph
 
 _AXIS = "devices"
@@ -79,9 +79,7 @@ class Llama:
         def layout(x: jax.ShapeDtypeStruct) -> PartitionSpec:
             return PartitionSpec(*[None] * x.shape.index(self.width), _AXIS) if x.ndim else PartitionSpec()
 
-        # JAX asks for cuDNN's version as it traces.
-        cudnn = "jax._src.cudnn.fused_attention_stablehlo"
-        with mock.patch(f"{cudnn}.check_cudnn_version"), mock.patch(f"{cudnn}.check_is_flash_attention"):
+        with compat.assuming_cudnn():
             loss = functools.partial(self._loss, mesh)
             return _trace(loss, optimizer, self._weights(), tokens, mesh, layout)
 

@@ -1,6 +1,5 @@
-"""Pallas calls in interpret mode, and cuDNN's primitives with a stand-in for the library."""
+"""Pallas calls in interpret mode, and cuDNN's primitives lowered to plain attention."""
 
-import dataclasses
 import functools
 
 import jax
@@ -9,7 +8,6 @@ import numpy as np
 import pytest
 from helpers import assert_same, normal
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
-from jax._src.interpreters import mlir
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu import flash_attention
@@ -17,6 +15,7 @@ from test_split import both_results
 
 import autofit
 from autofit import Plan, graph
+from autofit import _compat as compat
 from autofit.graph import axes
 from autofit.rewrite import rewrite
 
@@ -240,45 +239,15 @@ def test_flash_attention_and_its_gradient_run_on_slices(monkeypatch):
     assert len(sizes(old)) == 3 and sizes(new) == [size // 3 for size in sizes(old)]
 
 
-def attend(q, k, v, bias, lengths):
-    scores = jnp.einsum("btnh,bsnh->bnts", q, k) + (bias if bias.size else 0)
-    if lengths.size:
-        scores = jnp.where(jnp.arange(T) < lengths[:, None, None, None], scores, -1e9)
-    return jnp.einsum("bnts,bsnh->btnh", jax.nn.softmax(scores), v), jax.nn.logsumexp(scores, -1)
-
-
-def attend_forward(ctx, *operands, is_training, **_):
-    def fn(q, k, v, bias, _, lengths, *unused):
-        out, statistics = attend(*(x.astype(np.float32) for x in (q, k, v, bias)), lengths)
-        return [out.astype(q.dtype), statistics][: 1 + is_training]
-
-    return mlir.lower_fun(fn)(ctx, *operands)
-
-
-def attend_backward(ctx, *operands, variadic_args, **_):
-    def fn(q, k, v, bias, _, lengths, *rest):
-        wide = [x.astype(np.float32) for x in (q, k, v, bias)]
-        grads = jax.vjp(lambda *xs: attend(*xs, lengths)[0], *wide)[1](rest[6].astype(np.float32))
-        return [grad.astype(q.dtype) for grad in grads[: 3 + variadic_args[1]]]
-
-    return mlir.lower_fun(fn)(ctx, *operands)
-
-
 @pytest.fixture
-def without_cudnn(monkeypatch):
-    """JAX's own primitives, lowered to plain attention."""
-    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 99999)
-    monkeypatch.setattr(cudnn, "check_is_flash_attention", lambda *args, **kwargs: None)
-    for name, lowering in (("fwd", attend_forward), ("bwd", attend_backward)):
-        primitive = getattr(cudnn, f"_dot_product_attention_{name}_p_wrapper")
-        monkeypatch.setitem(
-            mlir._lowerings, primitive, dataclasses.replace(mlir._lowerings[primitive], rule=lowering)
-        )
+def without_cudnn():
+    with compat.assuming_cudnn():
+        yield
 
 
 def attention_step(bias=None, lengths=None, **options):
     def loss(w, x):
-        q = jnp.tanh(x @ w).astype(jnp.bfloat16).reshape(B, T, 2, -1)
+        q = jnp.tanh(x @ w).astype(jnp.bfloat16).reshape(B, T, 1, -1)
         if lengths is not None:
             options.update(q_seqlen=lengths, kv_seqlen=lengths, mask_type=cudnn.MaskType.PADDING)
         out = cudnn.dot_product_attention(q, q / 2, q, bias, **options)
@@ -287,7 +256,7 @@ def attention_step(bias=None, lengths=None, **options):
     return jax.grad(loss)
 
 
-BIAS = normal(B, 2, T, T).astype(jnp.bfloat16)
+BIAS = normal(B, 1, T, T).astype(jnp.bfloat16)
 FORWARD, BACKWARD = "dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper"
 
 
