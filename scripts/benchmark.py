@@ -19,6 +19,7 @@ from pathlib import Path
 import platformdirs
 from bench import (
     accumulation,
+    attention,
     bf16,
     estimates,
     goals,
@@ -55,6 +56,7 @@ SECTIONS = {
     "bf16": bf16.run,
     "bf16-largest": bf16.run_largest,
     "published": published.run,
+    "attention": attention.run,
     "estimates": estimates.run,
     "search": search.run,
 }
@@ -64,6 +66,7 @@ _WITHOUT_CUDA = {
     "scaling",
     "overhead",
     "published",
+    "attention",
     "long-context",
     "sharding",
     "large-models",

@@ -4,6 +4,7 @@ from autofit.cost._boundary import Boundary
 from autofit.cost._collectives import gathered, is_reduced
 from autofit.cost._flops import flops, node_flops
 from autofit.cost._fusion import Fusion
+from autofit.cost._kernels import ATTENTION_READERS, AttentionCall
 from autofit.cost._memory import Buffer, Profile
 from autofit.cost._model import REFERENCE, CostModel, Summary
 from autofit.cost._transfers import pinned_bytes

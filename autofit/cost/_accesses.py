@@ -2,8 +2,9 @@
 
 `_fusion.py` gives every stored value a kernel of its own. XLA goes further on an accelerator: neighbours
 that read the same buffer become one kernel with several results, as the two sums of a batch norm do. Only
-a reduction parts them, since what reads its result must wait for all of it. A TPU also runs the neighbours
-of a product inside it.
+a reduction parts them, since what reads its result must wait for all of it. On a GPU not even that does,
+if it is along short rows and is used up at once, as in a softmax. A TPU also runs the neighbours of a product
+inside it.
 """
 
 import math
@@ -24,6 +25,7 @@ def bytes_moved(graph: Graph, fusion: Fusion, efficiency: Efficiency) -> list[fl
     waits: dict[Var, int] = {}
     at_hand: set[tuple[Var, int]] = set()
     in_place = _read_in_place(graph, fusion) if efficiency.joins_kernels else set()
+    in_passing = _reduced_in_passing(graph, fusion, efficiency.longest_row)
     for node in graph.nodes:
         is_light = node.op in LIGHT
         joins = efficiency.joins_kernels if is_light else efficiency.joins_products and node.op in PRODUCTS
@@ -38,10 +40,31 @@ def bytes_moved(graph: Graph, fusion: Fusion, efficiency: Efficiency) -> list[fl
             stage = max([waits.get(v, 0) for v in reads], default=0)
             moved.append(_bytes(node, tuple(v for v in reads if (v, stage) not in at_hand), fusion))
             at_hand.update((v, stage) for v in (*reads, *node.outputs))
-            waits.update(dict.fromkeys(node.outputs, stage + (node.op in REDUCTIONS)))
+            waits.update(
+                dict.fromkeys(node.outputs, stage + (node.op in REDUCTIONS and node not in in_passing))
+            )
         if not is_light:
             waits, at_hand = {}, {(v, 0) for v in node.outputs if joins}
     return moved
+
+
+def _reduced_in_passing(graph: Graph, fusion: Fusion, longest_row: int) -> set[Node]:
+    """The reductions of one array along rows that a kernel can hold, whose results only neighbours read."""
+    found: dict[Var, Node] = {}
+    neighbours: set[Var] = set()
+    for node in graph.nodes if longest_row else ():
+        if node.op not in LIGHT:
+            neighbours = set()
+        for v in fusion.reads(node.inputs):
+            if v not in neighbours:
+                found.pop(v, None)
+        if node.op in REDUCTIONS and tuple(node.params.get("axes", ())) == (len(node.inputs[0].shape) - 1,):
+            rows = node.inputs[0]
+            arrays = sum(v.elements >= rows.elements for v in fusion.reads([rows]))
+            if arrays == 1 and 1 < rows.shape[-1] <= longest_row:
+                found[node.outputs[0]] = node
+                neighbours.add(node.outputs[0])
+    return {found[v] for v in found.keys() - fusion.reads(graph.outputs)}
 
 
 def _read_in_place(graph: Graph, fusion: Fusion) -> set[Node]:

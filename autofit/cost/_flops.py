@@ -2,7 +2,7 @@
 
 import math
 
-from autofit.cost._kernels import KERNELS, kernel_flops
+from autofit.cost._kernels import is_kernel, kernel_flops
 from autofit.graph import Graph, Node, inner_graphs, ragged, regions, remembered
 from autofit.graph.kinds import ELEMENTWISE, PRODUCTS, REDUCTIONS
 
@@ -29,7 +29,7 @@ def node_flops(node: Node) -> float:
         return max(operand.elements / operand.shards, result.elements / result.shards)
     if node.op in REDUCTIONS:
         return node.inputs[-1].elements / node.inputs[-1].shards
-    if node.op in KERNELS:
+    if is_kernel(node):
         return kernel_flops(node)
     return sum(map(flops, inner_graphs(node)))
 

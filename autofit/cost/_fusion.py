@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from autofit.cost._constants import MOST_FUSED_OPERANDS, Traits
 from autofit.graph import BARRIER, Const, Graph, Node, Var, remembered
-from autofit.graph.kinds import COSTLY, FUSIBLE, LIGHT, VIEWS
+from autofit.graph.kinds import COSTLY, FUSIBLE, LIGHT, PRODUCTS, VIEWS
 
 
 @dataclasses.dataclass
@@ -29,14 +29,16 @@ class Fusion:
 
 
 @remembered
-def fuse(graph: Graph, traits: Traits) -> Fusion:
+def fuse(graph: Graph, traits: Traits, into_products: bool = False) -> Fusion:
+    """With `into_products`, a product too computes its operands on the fly."""
+    joining = LIGHT | PRODUCTS if into_products else LIGHT
     demanded = set(graph.outputs)
     readers: dict[Var, int] = {}
     for node in reversed(graph.nodes):
         viewed = node.op in VIEWS
         for v in dict.fromkeys(node.inputs):
             readers[v] = readers.get(v, 0) + (readers.get(node.outputs[0], 0) if viewed else 1)
-            if node.op not in LIGHT or (viewed and node.outputs[0] in demanded):
+            if node.op not in joining or (viewed and node.outputs[0] in demanded):
                 demanded.add(v)
 
     fusion = Fusion(set(), {v: (v,) for v in graph.inputs})

@@ -1,30 +1,96 @@
-"""The products inside hand-written kernels, which the graph holds as single nodes."""
+"""The work inside hand-written kernels, which the graph holds as single nodes."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from jax.extend import core
 
 from autofit import _compat as compat
+from autofit.cost._constants import ATTENTION_KERNELS, WIDEST_PLAIN_HEAD, AttentionDevice
 from autofit.graph import Node
 
-# How many products as large as the scores each makes. The backward pass makes the scores again.
-_CUDNN_PRODUCTS = {"dot_product_attention_fwd_wrapper": 2, "dot_product_attention_bwd_wrapper": 5}
-KERNELS = frozenset({"pallas_call", *_CUDNN_PRODUCTS})
+# How many products as large as the scores each pass needs. The backward pass makes the scores again.
+_FORWARD_PRODUCTS, _BACKWARD_PRODUCTS = 2, 5
+
+
+class AttentionCall(NamedTuple):
+    """One pass of a fused kernel. A dense mask or a bias skips nothing, and costs only its bytes.
+
+    Attributes:
+      kernel: A key of `ATTENTION_KERNELS`.
+      heads: The query heads of the whole batch.
+      window: The most keys that a query sees.
+    """
+
+    kernel: str
+    heads: float
+    queries: int
+    keys: int
+    width: int
+    causal: bool = False
+    window: int | None = None
+    backward: bool = False
+
+    @property
+    def keys_seen(self) -> float:
+        """By the average query. Under a causal mask, the first ones see less than a whole window."""
+        most = min(self.window or self.keys, self.keys)
+        if not self.causal:
+            return most
+        most = min(most, self.queries)
+        return most * (1 - most / (2 * self.queries))
+
+    @property
+    def flops(self) -> float:
+        products = _BACKWARD_PRODUCTS if self.backward else _FORWARD_PRODUCTS
+        return products * 2 * self.heads * self.queries * self.keys_seen * self.width
+
+
+def _read_cudnn(node: Node) -> AttentionCall:
+    heads, _, queries, keys, width = compat.cudnn_shape(node.inputs, node.params)
+    causal, window = "CAUSAL" in node.params["mask_type"].name, node.params["sliding_window_length"]
+    return AttentionCall(
+        "cudnn", heads, queries, keys, width, causal, window, node.op == compat.CUDNN_BACKWARD
+    )
+
+
+# By primitive: what a node of fused attention computes, on all devices together.
+ATTENTION_READERS: dict[str, Callable[[Node], AttentionCall]] = {
+    compat.CUDNN_FORWARD: _read_cudnn,
+    compat.CUDNN_BACKWARD: _read_cudnn,
+}
+
+
+def is_kernel(node: Node) -> bool:
+    return node.op == "pallas_call" or node.op in ATTENTION_READERS
+
+
+def attention_call(node: Node) -> AttentionCall:
+    """One device's part of a node that has a reader."""
+    call = ATTENTION_READERS[node.op](node)
+    return call._replace(heads=call.heads / _shards(node))
+
+
+def attention_seconds(call: AttentionCall, peak: float, measured: tuple[AttentionDevice, ...]) -> float:
+    """On a device with that `peak` in bf16, which behaves like the nearest of those `measured`."""
+    device = min(measured, key=lambda device: abs(math.log(device.peak / peak)))
+    keys = call.keys_seen + (device.edge_keys if call.keys_seen < call.keys else 0)
+    per_query = keys * max(call.width, device.narrowest) + device.start_keys * call.width
+    forward = _FORWARD_PRODUCTS * 2 * call.heads * call.queries * per_query / (device.share * peak)
+    kernel = ATTENTION_KERNELS[call.kernel]
+    if not call.backward:
+        return kernel.forward * forward
+    return (kernel.backward if call.width <= WIDEST_PLAIN_HEAD else kernel.wide_backward) * forward
 
 
 def kernel_flops(node: Node) -> float:
-    """FLOPs per device, for one of `KERNELS`."""
-    total = _pallas_flops(node) if node.op == "pallas_call" else _cudnn_flops(node)
-    return total / max((v.shards for v in (*node.inputs, *node.outputs)), default=1)
+    """FLOPs per device, for a node that `is_kernel`."""
+    return attention_call(node).flops if node.op in ATTENTION_READERS else _pallas_flops(node) / _shards(node)
 
 
-def _cudnn_flops(node: Node) -> float:
-    query, key = node.inputs[:2]
-    keys = key.shape[1 if node.params["layout"] == 0 else 2]  # The layouts are BTNH and BNTH.
-    seen = keys / 2 if "CAUSAL" in node.params["mask_type"].name else keys
-    seen = min(seen, node.params["sliding_window_length"] or keys)
-    return _CUDNN_PRODUCTS[node.op] * 2 * query.elements * seen
+def _shards(node: Node) -> int:
+    return max((v.shards for v in (*node.inputs, *node.outputs)), default=1)
 
 
 def _pallas_flops(node: Node) -> float:

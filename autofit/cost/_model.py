@@ -5,6 +5,7 @@ import operator
 
 from autofit.cost._constants import MEMORY_OVER_LINKS, TRAITS, Traits
 from autofit.cost._fusion import Fusion, fuse
+from autofit.cost._kernels import AttentionCall, attention_seconds
 from autofit.cost._memory import Profile, body_profiles, profile, stored_bytes
 from autofit.cost._time import Rates, node_seconds
 from autofit.cost._transfers import waiting_seconds
@@ -87,6 +88,11 @@ class CostModel:
 
     def seconds(self, graph: Graph) -> float:
         return sum(self.node_seconds(graph))
+
+    def attention_seconds(self, call: AttentionCall) -> float:
+        """The arithmetic of one pass of a fused kernel, which is nearly all of its time."""
+        peak, measured = self.rates.bf16_flops, self.traits.efficiency.measured_attention
+        return attention_seconds(call, peak, measured) if measured else call.flops / peak
 
 
 # A middling accelerator, for a plan that names no device, as one written by hand does not.

@@ -10,13 +10,13 @@ from autofit.cost._collectives import Traffic, traffic
 from autofit.cost._constants import ARITHMETIC_OVER_MEMORY, Efficiency, Traits
 from autofit.cost._flops import node_flops
 from autofit.cost._fusion import fuse
-from autofit.cost._kernels import KERNELS
+from autofit.cost._kernels import ATTENTION_READERS, attention_call, attention_seconds, is_kernel
 from autofit.cost._products import shape_efficiency
 from autofit.graph import Graph, Node, inner_graphs, ragged, regions, remembered
 from autofit.graph.kinds import ELEMENTWISE, LIGHT, PRODUCTS
 from autofit.targets import Interconnect
 
-_MULTIPLYING = PRODUCTS | ragged.PRODUCTS | KERNELS
+_MULTIPLYING = PRODUCTS | ragged.PRODUCTS
 _NARROW = frozenset(map(jnp.dtype, (jnp.bfloat16, jnp.float16)))
 
 
@@ -60,7 +60,8 @@ class _OwnCosts(NamedTuple):
 
 @remembered
 def _own_costs(graph: Graph, rates: Rates, traits: Traits) -> _OwnCosts:
-    fusion, costs = fuse(graph, traits), _OwnCosts([], {}, {})
+    fusion = fuse(graph, traits, True) if traits.efficiency.joins_products else fuse(graph, traits)
+    costs = _OwnCosts([], {}, {})
     spare = 0.0  # The bytes that the last product could have moved besides its own, in the same time.
     for i, (node, accessed) in enumerate(zip(graph.nodes, bytes_moved(graph, fusion, traits.efficiency))):
         if inside := inner_graphs(node):
@@ -93,10 +94,12 @@ def _launched(seconds: float, traits: Traits) -> float:
 def _arithmetic_seconds(node: Node, rates: Rates, efficiency: Efficiency) -> float:
     if node.op in ELEMENTWISE:
         return node.outputs[0].bytes / (ARITHMETIC_OVER_MEMORY * rates.bandwidth)
-    if node.op not in _MULTIPLYING:
+    if node.op in ATTENTION_READERS and efficiency.measured_attention:
+        return attention_seconds(attention_call(node), rates.bf16_flops, efficiency.measured_attention)
+    if node.op not in _MULTIPLYING and not is_kernel(node):
         return 0.0
     flops = node_flops(node)
-    if node.op in KERNELS:
+    if is_kernel(node):
         narrow = any(v.dtype in _NARROW for v in node.inputs)
         return flops / (efficiency.attention * (rates.bf16_flops if narrow else rates.flops))
     narrow = node.inputs[0].dtype in _NARROW

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from bench import (
     accumulation,
+    attention,
     bf16,
     estimates,
     largest_batch,
@@ -68,6 +69,12 @@ def _time(tables: Tables) -> Iterator[Goal]:
     errors = _column(tables, published.TABLE, "error, %", **{"held out": True})
     measure = "Error of the step time on published rows held out, %"
     yield from _median_and_worst(measure, errors, 15, 25, "estimated against published")
+
+    for row in _rows(tables, attention.TABLE, target=attention.ALL, **{"held out": True}):
+        measure = f"Error of attention's time on rows held out, {row['attention']}, %"
+        basis = "estimated against measured"
+        yield Goal(f"{measure}: median", [row["median error, %"]], max, "at most", 10, basis)
+        yield Goal(f"{measure}: worst", [-row["lowest, %"], row["highest, %"]], max, "at most", 25, basis)
 
     right = _column(tables, step_time.ORDER, "right")
     measure = "Share of pairs of plans in the right order"

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import pytest
 from jax.experimental import pallas as pl
 
+from autofit import _compat as compat
 from autofit import cost, graph, targets
 from autofit.graph import MeshAxis
 
 sys.path.insert(0, str(pathlib.Path(__file__).parents[2] / "scripts"))
-from bench import published
+from bench import attention, published
 
 
 def model(target):
@@ -129,3 +130,39 @@ def test_the_products_inside_cudnns_attention_count():
     counted = [cost.node_flops(node) for node in step.trace(2, 1).graph.walk() if "attention" in node.op]
     causal_product = 1024 * 1024 * 512
     assert counted == [2 * causal_product, 5 * causal_product]
+
+
+def test_kernels_take_the_times_that_were_measured_and_set_no_constant():
+    rows = [
+        row for row in attention.measurements() if row.is_held_out and row.implementation != attention.PLAIN
+    ]
+    errors = sorted(abs(attention.estimate(row) / row.seconds - 1) for row in rows)
+    assert errors[len(errors) // 2] < 0.1 and errors[-1] < 0.25
+
+
+def test_a_cudnn_call_is_priced_by_the_keys_that_it_sees():
+    def seconds(**options):
+        def attend(q):
+            return jax.nn.dot_product_attention(q, q, q, implementation="cudnn", **options)
+
+        with compat.assuming_cudnn():
+            return model("h100").seconds(traced(attend, (1, 16384, 16, 128)))
+
+    full, causal = seconds(), seconds(is_causal=True)
+    assert (full, causal) == pytest.approx((3.168e-3, 1.704e-3), rel=0.1)  # As measured.
+    assert 1 / 16 < seconds(is_causal=True, local_window_size=(1023, 0)) / full < 1 / 10
+
+
+@pytest.mark.parametrize(("row", "axis", "passes"), [(2**14, 1, 2), (2**15, 1, 4), (2**14, 0, 4)])
+def test_a_gpu_takes_a_softmax_of_short_rows_in_one_pass(row, axis, passes):
+    softmax = traced(lambda x: jax.nn.softmax(x, axis), (2**14, row), dtype="float32")
+    one_read = traced(jnp.sum, (2**14, row), dtype="float32")
+    assert model("h100").seconds(softmax) / model("h100").seconds(one_read) == pytest.approx(passes, rel=0.06)
+
+
+@pytest.mark.parametrize(("target", "passes"), [("tpu-v5p", 1), ("h100", 3)])
+def test_a_tpu_computes_a_products_operand_inside_it(target, passes):
+    def seconds(fn):
+        return model(target).seconds(traced(fn, (2**15, 2**15), (2**15, 128), dtype="float32"))
+
+    assert seconds(lambda x, w: jnp.exp(x) @ w) / seconds(jnp.matmul) == pytest.approx(passes, rel=0.1)
