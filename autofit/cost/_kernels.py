@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jax.extend import core
 
 from autofit import _compat as compat
-from autofit.cost._constants import ATTENTION_KERNELS, WIDEST_PLAIN_HEAD, AttentionDevice
+from autofit.cost._constants import ATTENTION_KERNELS, WIDEST_PLAIN_HEAD, Efficiency
 from autofit.graph import Node
 
 # How many products as large as the scores each pass needs. The backward pass makes the scores again.
@@ -15,12 +15,13 @@ _FORWARD_PRODUCTS, _BACKWARD_PRODUCTS = 2, 5
 
 
 class AttentionCall(NamedTuple):
-    """One pass of a fused kernel. A dense mask or a bias skips nothing, and costs only its bytes.
+    """One pass of a fused kernel.
 
     Attributes:
       kernel: A key of `ATTENTION_KERNELS`.
       heads: The query heads of the whole batch.
       window: The most keys that a query sees.
+      mask_bytes: The size of one head's dense mask or bias, which skips nothing. Each head reads it anew.
     """
 
     kernel: str
@@ -31,6 +32,7 @@ class AttentionCall(NamedTuple):
     causal: bool = False
     window: int | None = None
     backward: bool = False
+    mask_bytes: float = 0
 
     @property
     def keys_seen(self) -> float:
@@ -50,9 +52,9 @@ class AttentionCall(NamedTuple):
 def _read_cudnn(node: Node) -> AttentionCall:
     heads, _, queries, keys, width = compat.cudnn_shape(node.inputs, node.params)
     causal, window = "CAUSAL" in node.params["mask_type"].name, node.params["sliding_window_length"]
-    return AttentionCall(
-        "cudnn", heads, queries, keys, width, causal, window, node.op == compat.CUDNN_BACKWARD
-    )
+    bias, backward = node.inputs[3], node.op == compat.CUDNN_BACKWARD
+    mask_bytes = queries * keys * bias.dtype.itemsize if bias.elements else 0
+    return AttentionCall("cudnn", heads, queries, keys, width, causal, window, backward, mask_bytes)
 
 
 # By primitive: what a node of fused attention computes, on all devices together.
@@ -72,16 +74,18 @@ def attention_call(node: Node) -> AttentionCall:
     return call._replace(heads=call.heads / _shards(node))
 
 
-def attention_seconds(call: AttentionCall, peak: float, measured: tuple[AttentionDevice, ...]) -> float:
-    """On a device with that `peak` in bf16, which behaves like the nearest of those `measured`."""
-    device = min(measured, key=lambda device: abs(math.log(device.peak / peak)))
+def attention_seconds(call: AttentionCall, peak: float, bandwidth: float, efficiency: Efficiency) -> float:
+    """On a device with these nominal rates, which behaves like the nearest that was measured."""
+    if not efficiency.measured_attention:
+        return call.flops / peak
+    device = min(efficiency.measured_attention, key=lambda device: abs(math.log(device.peak / peak)))
     keys = call.keys_seen + (device.edge_keys if call.keys_seen < call.keys else 0)
     per_query = keys * max(call.width, device.narrowest) + device.start_keys * call.width
     forward = _FORWARD_PRODUCTS * 2 * call.heads * call.queries * per_query / (device.share * peak)
     kernel = ATTENTION_KERNELS[call.kernel]
-    if not call.backward:
-        return kernel.forward * forward
-    return (kernel.backward if call.width <= WIDEST_PLAIN_HEAD else kernel.wide_backward) * forward
+    backward = kernel.backward if call.width <= WIDEST_PLAIN_HEAD else kernel.wide_backward
+    reading = call.heads * call.mask_bytes * (keys / call.keys) / (efficiency.bandwidth * bandwidth)
+    return max(forward * (backward if call.backward else kernel.forward), reading)
 
 
 def kernel_flops(node: Node) -> float:

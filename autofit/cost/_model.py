@@ -90,9 +90,8 @@ class CostModel:
         return sum(self.node_seconds(graph))
 
     def attention_seconds(self, call: AttentionCall) -> float:
-        """The arithmetic of one pass of a fused kernel, which is nearly all of its time."""
-        peak, measured = self.rates.bf16_flops, self.traits.efficiency.measured_attention
-        return attention_seconds(call, peak, measured) if measured else call.flops / peak
+        """One pass of a fused kernel, without its launch."""
+        return attention_seconds(call, self.rates.bf16_flops, self.rates.bandwidth, self.traits.efficiency)
 
 
 # A middling accelerator, for a plan that names no device, as one written by hand does not.

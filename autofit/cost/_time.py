@@ -94,8 +94,8 @@ def _launched(seconds: float, traits: Traits) -> float:
 def _arithmetic_seconds(node: Node, rates: Rates, efficiency: Efficiency) -> float:
     if node.op in ELEMENTWISE:
         return node.outputs[0].bytes / (ARITHMETIC_OVER_MEMORY * rates.bandwidth)
-    if node.op in ATTENTION_READERS and efficiency.measured_attention:
-        return attention_seconds(attention_call(node), rates.bf16_flops, efficiency.measured_attention)
+    if node.op in ATTENTION_READERS:
+        return attention_seconds(attention_call(node), rates.bf16_flops, rates.bandwidth, efficiency)
     if node.op not in _MULTIPLYING and not is_kernel(node):
         return 0.0
     flops = node_flops(node)

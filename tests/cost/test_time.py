@@ -141,16 +141,17 @@ def test_kernels_take_the_times_that_were_measured_and_set_no_constant():
 
 
 def test_a_cudnn_call_is_priced_by_the_keys_that_it_sees():
-    def seconds(**options):
-        def attend(q):
-            return jax.nn.dot_product_attention(q, q, q, implementation="cudnn", **options)
+    def seconds(*bias, **options):
+        def attend(q, *bias):
+            return jax.nn.dot_product_attention(q, q, q, *bias, implementation="cudnn", **options)
 
         with compat.assuming_cudnn():
-            return model("h100").seconds(traced(attend, (1, 16384, 16, 128)))
+            return model("h100").seconds(traced(attend, (1, 16384, 16, 128), *bias))
 
     full, causal = seconds(), seconds(is_causal=True)
     assert (full, causal) == pytest.approx((3.168e-3, 1.704e-3), rel=0.1)  # As measured.
     assert 1 / 16 < seconds(is_causal=True, local_window_size=(1023, 0)) / full < 1 / 10
+    assert 1.05 * full < seconds((1, 1, 16384, 16384)) < 1.2 * full
 
 
 @pytest.mark.parametrize(("row", "axis", "passes"), [(2**14, 1, 2), (2**15, 1, 4), (2**14, 0, 4)])
