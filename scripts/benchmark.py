@@ -95,6 +95,7 @@ def parse_flags() -> argparse.Namespace:
         metavar="TARGET",
         help="for long-context, large-models and offloading",
     )
+    add("--long-rows", nargs="*", choices=long_context.CASES, default=list(long_context.CASES))
     add("--rounds", type=int, default=12, help="timed rounds in each of two passes")
     add("--hand-only", action="store_true", help="measure only the hand recipes, which fills their cache")
     add(
@@ -135,6 +136,7 @@ def main() -> int:
         HandCache(flags.cache),
         with_compilers(flags.long_targets, "long-context", "large-models", "offloading"),
         with_compilers(flags.shard_targets, "sharding"),
+        flags.long_rows,
     )
     results, start, failed = Results(flags.output), time.monotonic(), []
     for section in flags.sections:

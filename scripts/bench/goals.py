@@ -11,6 +11,7 @@ from bench import (
     bf16,
     estimates,
     largest_batch,
+    long_context,
     overhead,
     published,
     scaling,
@@ -37,7 +38,7 @@ class Goal(NamedTuple):
 def summary(tables: Tables) -> list[dict[str, Any]]:
     """One row for each goal that has figures."""
     rows = []
-    for group in (_time, _batch, _memory_estimate, _tuning, _rewrites):
+    for group in (_time, _long_context, _batch, _memory_estimate, _tuning, _rewrites):
         for measure, values, reduce, relation, limit, basis in group(tables):
             if values:
                 result = reduce(values)
@@ -89,6 +90,30 @@ def _time(tables: Tables) -> Iterator[Goal]:
     yield Goal("Step time against per-block remat at its memory: worst", ratios, max, "at most", 0.9, "run")
     spreads = _column(tables, step_time.PLANS, "spread, %")
     yield Goal("Spread of one plan timed twice, %: worst", spreads, max, "at most", 3, "run")
+
+
+def _long_context(tables: Tables) -> Iterator[Goal]:
+    def figure(name: str, row: str, step: str = long_context.AUTOFIT) -> list[float]:
+        """A refusal counts as infinitely slow."""
+        found = _rows(tables, long_context.TABLE, target="h100", row=row, step=step)
+        return [each.get(name, math.inf) or 0 for each in found]
+
+    def ratio(name: str, row: str, *other: str) -> list[float]:
+        return [ours / theirs for ours, theirs in zip(figure(name, row), figure(name, *other))]
+
+    seconds, expert = "estimated s", long_context.EXPERT
+    for row, limit in (("8192", 0.75), ("32768", 0.85), ("131072", 1), ("131072-offload", 0.9)):
+        measure = f"Llama 3 8B, {row}: step time against the expert"
+        yield Goal(measure, ratio(seconds, row, row, expert), max, "at most", limit, "estimated")
+    measure = "Llama 3 8B, 524288-offload: seconds a step"
+    yield Goal(measure, figure(seconds, "524288-offload"), max, "at most", 800, "estimated")
+    for row in ("qwen3-padded", "qwen3-packed"):
+        measure = f"{row}: step time against causal"
+        yield Goal(measure, ratio(seconds, row, "qwen3-causal"), max, "at most", 1.15, "estimated")
+    measure = "Llama 3 8B: the longest sequence"
+    yield Goal(measure, figure("tokens", "longest"), min, "at least", 262_144, "compiled")
+    longer = ratio("tokens", "longest", "longest", expert)
+    yield Goal(f"{measure}, against the expert's", longer, min, "at least", 2, "compiled")
 
 
 def _batch(tables: Tables) -> Iterator[Goal]:

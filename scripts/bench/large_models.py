@@ -31,7 +31,6 @@ def run(settings: Settings) -> Iterator[Row]:
 def run_offloading(settings: Settings) -> Iterator[Row]:
     for target in () if settings.hand_only else settings.long_targets:
         yield _row("32B, clipped", decoder({}), 4, target, **OFFLOADING)
-        yield _row("Llama 3 8B, LoRA", with_sizes(load_model(), length=524_288), 1, target, **OFFLOADING)
         yield _row("Llama 3 8B, LoRA, the longest", load_model(), 1, target, maximize="length", **OFFLOADING)
         trained = decoder(LLAMA, depth=32)
         yield _row(

@@ -22,6 +22,7 @@ class Settings:
     cache: HandCache
     long_targets: Sequence[str] = ("h100",)
     shard_targets: Sequence[str] = ("h100:8",)
+    long_rows: Sequence[str] = ()
 
 
 def compiled_for(target: str) -> str:

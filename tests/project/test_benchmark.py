@@ -13,7 +13,7 @@ from autofit import graph, targets
 sys.path.insert(0, str(pathlib.Path(__file__).parents[2] / "scripts"))
 
 import benchmark
-from bench import goals, step_time, timing
+from bench import goals, long_context, step_time, timing
 from bench.chunks import Chunks
 from bench.models import Decoder, StateSpaceModel, ViT
 from bench.recipes import Recipe, make_step
@@ -64,6 +64,22 @@ def test_only_plans_that_clearly_differ_are_judged_for_order(tmp_path):
     assert pairs == [("a", "c", False), ("b", "c", True)]
     (goal,) = goals.summary(results.tables())
     assert (goal["result"], goal["met"], goal["cases"]) == (0.5, False, 2)
+
+
+def test_long_sequences_are_judged_against_the_expert_and_a_refusal_fails():
+    def row(name, step, **figures):
+        return {"target": "h100", "row": name, "step": step, **figures}
+
+    rows = [
+        row("8192", "expert", **{"estimated s": 2.0}),
+        row("8192", "autofit", **{"estimated s": 1.0}),
+        row("32768", "expert", **{"estimated s": 2.0}),
+        row("32768", "autofit", fits=False),
+        row("longest", "expert", tokens=200_000),
+        row("longest", "autofit", tokens=300_000),
+    ]
+    verdicts = [(goal["result"], goal["met"]) for goal in goals.summary({long_context.TABLE: rows})]
+    assert verdicts == [(0.5, True), (float("inf"), False), (300_000, True), (1.5, False)]
 
 
 def test_a_new_run_replaces_only_the_models_that_it_measures(tmp_path):
