@@ -28,4 +28,4 @@ def test_the_twin_gives_equal_values(monkeypatch):
     assert_same(model.train_step(*args), tiled(*args))
     assert count(graph.trace(tiled, *args), "scan") > count(graph.trace(model.train_step, *args), "scan")
     fused = graph.trace(by_hand(model, Chunks()), *jax.eval_shape(lambda: model.example_args(1, length=32)))
-    assert (count(fused, compat.CUDNN_FORWARD), count(fused, compat.CUDNN_BACKWARD)) == (2, 1)
+    assert count(fused, compat.CUDNN_FORWARD) == 2 * count(fused, compat.CUDNN_BACKWARD) == 2 * model.DEPTH
