@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import itertools
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -98,8 +99,8 @@ def _install() -> None:
     ):
         # The outer primitive shards the call, so the inner one sees what a single device does.
         stand_in_for(inner, functools.partial(cudnn_workspace, backward=backward))
-        for platform in ("cpu", "tpu"):
-            mlir.register_lowering(outer, mlir.lower_fun(reference), platform=platform)
+        for primitive, platform in itertools.product((inner, outer), ("cpu", "tpu")):
+            mlir.register_lowering(primitive, mlir.lower_fun(reference), platform=platform)
 
 
 def _ask(real: Callable[..., Any], answer: Any, *args: Any) -> Any:
@@ -123,7 +124,8 @@ def _attend(*operands: jax.Array, **params: Any) -> tuple[jax.Array, jax.Array]:
     query, key, value, bias = (x.astype(jnp.float32) for x in operands[:4])
     query_lengths, key_lengths, *packing = operands[4:]
     kind, window = params["mask_type"].name, params["sliding_window_length"]
-    if params["dropout_rate"] or params.get("score_mod") or kind == "ALIBI" or any(x.size for x in packing):
+    has_score_mod = params.get("score_mod") or params.get("score_mod_name")
+    if params["dropout_rate"] or has_score_mod or kind == "ALIBI" or any(x.size for x in packing):
         raise TargetError(
             "cuDNN's attention with dropout, `score_mod`, ALiBi, or packed or paged sequences runs only on a "
             "GPU. Such a step can be tuned here, with a GPU for its target, but not given a dry run."

@@ -151,7 +151,7 @@ class Config:
 
     def arguments(self, batch_size: int) -> tuple[Any, ...]:
         with blaming_user(_call("example_args", batch_size, self.sizes)):
-            args = self.module.example_args(batch_size, **self.sizes)
+            args = compat.even_without_cudnn(lambda: self.module.example_args(batch_size, **self.sizes))
         if not isinstance(args, tuple | list):
             raise InputError(
                 f"example_args must return the step's positional arguments as a tuple, not a "

@@ -51,7 +51,8 @@ def measure_apart(
         lines = [line for line in done.stderr.splitlines()[-_QUOTED_LINES:] if " @ " not in line]
         said = next((line for line in lines if line.startswith("F0")), lines[-1] if lines else "")
         raise CompilerCrashError(f"its process ended with code {done.returncode}. {said}")
-    if target.attached:
+    # A rule of `custom_partitioning`, such as cuDNN's, is a Python function that only this process has.
+    if target.attached or (isinstance(answer, str) and "custom_partitioner" in answer):
         return measure(lowered, constant_bytes=constant_bytes)
     if isinstance(answer, str):
         raise jax.errors.JaxRuntimeError(answer)

@@ -8,7 +8,7 @@ from helpers import assert_same, needs, normal
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 import autofit
-from autofit import Plan, graph
+from autofit import Plan, graph, targets
 from autofit import _compat as compat
 from autofit.cost import REFERENCE
 
@@ -104,3 +104,32 @@ def test_a_sharded_batch_shards_the_stand_in():
 
     by_rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "rows"), jax.P("rows"))
     assert peak(by_rows, "h100:2") <= peak(None, "h100") / 2 + 2 * MIB
+
+
+def test_a_sharded_stand_in_can_be_measured_apart():
+    needs("h100")
+    by_rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "rows"), jax.P("rows"))
+    args = [spec.update(sharding=by_rows) for spec in shapes()]
+    lowered = autofit.apply(attention_step(), Plan(), target="h100:2").lower(*args)
+    assert targets.measure_apart(lowered, targets.resolve("h100:2"))[0] == targets.measure(lowered)[0]
+
+
+CONFIG = """
+import jax, jax.numpy as jnp
+
+def model(w, x):
+    q = (x @ w).astype(jnp.bfloat16)
+    return jax.nn.dot_product_attention(q, q, q, implementation="cudnn").astype(jnp.float32)
+
+train_step = jax.jit(jax.grad(lambda w, x: jnp.sin(model(w, x)).sum()))
+
+def example_args(batch_size):
+    w, x = jnp.eye(8), jax.random.normal(jax.random.key(0), (batch_size, 16, 2, 8))
+    return w, model(w, x)  # As Flax's `init` does, this runs the model.
+"""
+
+
+def test_a_config_whose_arguments_call_cudnn_can_be_checked(command, tmp_path):
+    (tmp_path / "config.py").write_text(CONFIG)
+    code, out, err = command("check", tmp_path / "config.py", "--microbatches", 2, "--batch-size", 2)
+    assert code == 0, out + err
