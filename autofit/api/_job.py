@@ -29,6 +29,7 @@ from autofit.planner import (
     TargetedStep,
     advised,
     least_probe,
+    say_what_compiles,
 )
 from autofit.report import Report, summarise
 
@@ -156,11 +157,17 @@ class SearchJob:
         max_slowdown: float | None,
         sizes: Iterable[Smaller] = (),
     ) -> DoesNotFitError:
-        """`error` with its advice and its report. Only the command asks to be told of the answer early."""
+        """`error` with its advice and its report. Only the command shows progress in its own way."""
         report = self._report(step, least_probe(step, prober), prober)
         if isinstance(error, Refusal):
             donated = Step(self.config.step(step.batch_size or 1), self.settings.donate).donated
-            caller = Caller(KEYWORDS, sorted(donated), max_slowdown, sizes, uses_flags=bool(self.on_answer))
+            caller = Caller(
+                KEYWORDS,
+                sorted(donated),
+                max_slowdown,
+                sizes,
+                uses_flags=self.progress is not say_what_compiles,
+            )
             error = advised(error, caller)
         error.report = report
         return error

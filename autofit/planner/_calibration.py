@@ -24,6 +24,10 @@ _SHARED, _ALIKE, _OWN = 0.08, 0.10, 0.03
 # What two plans share falls by 1/e for each unit of distance. A technique that only one has, any other
 # difference in their settings, and a factor of e in working memory are this far.
 _PER_TRAIT, _PER_SETTING, _PER_SIZE = 0.7, 0.1, 0.3
+# Where XLA's partitioner has a say, the spreads are wider by this factor.
+_SHARDED = 1.6
+# XLA's schedule can turn on a small change, so this share of plans go their own way whatever like ones did.
+_ERRATIC = 0.1
 # How many compiles the spreads above are worth. The fewer, the heavier the tails.
 _PRIOR_COMPILES = 5
 # Scratch, code and copies of weights do not shrink with the working memory, but go with the arguments.
@@ -50,9 +54,12 @@ class Calibration:
 
     def chance(self, option: Option, budget: float) -> float:
         """That `option` compiles to at most `budget`."""
-        ratio = 1 + (budget - option.bytes) / _doubtful(option)
+        if (ratio := 1 + (budget - option.bytes) / _doubtful(option)) <= 0:
+            return 0.0
         mean, spread = self._error(option)
-        return float(special.stdtr(self._freedom, (math.log(ratio) - mean) / spread)) if ratio > 0 else 0.0
+        learnt = special.stdtr(self._freedom, (math.log(ratio) - mean) / spread)
+        blind = special.stdtr(_PRIOR_COMPILES, math.log(ratio) / math.sqrt(_covariance(option, option)))
+        return float(max(learnt, _ERRATIC * blind))
 
     def room(self, option: Option, budget: float, chance: float) -> float:
         """The working memory with which a plan like `option` would fit, with that `chance`."""
@@ -70,7 +77,7 @@ class Calibration:
         """Its mean and its spread."""
         shared = np.array([_covariance(option, seen) for seen in self._seen])
         weights = self._inverse @ shared
-        variance = _SHARED**2 + _ALIKE**2 + _OWN**2 - weights @ shared
+        variance = _covariance(option, option) + _OWN**2 - weights @ shared
         return float(weights @ self._errors), math.sqrt(self._surprise * variance)
 
 
@@ -81,7 +88,8 @@ def _doubtful(option: Option) -> float:
 def _covariance(a: Option, b: Option) -> float:
     in_size = abs(math.log(_doubtful(a) / _doubtful(b)))
     in_kind = _PER_TRAIT * len(_traits(a.plan) ^ _traits(b.plan)) + _PER_SETTING * (a.plan != b.plan)
-    return (_SHARED**2 + _ALIKE**2 * math.exp(-in_kind)) * math.exp(-_PER_SIZE * in_size)
+    scale = math.prod(_SHARDED if option.devices > 1 else 1 for option in (a, b))
+    return scale * (_SHARED**2 + _ALIKE**2 * math.exp(-in_kind)) * math.exp(-_PER_SIZE * in_size)
 
 
 @functools.lru_cache

@@ -17,7 +17,7 @@ from autofit.planner._results import Probe
 from autofit.planner._step import TargetedStep
 from autofit.rewrite import TECHNIQUES, Plan, Stage, in_use
 
-# The price of each of the first two compiles, and of each later one.
+# The price of each of the first two compiles, and the step by which those of later ones rise.
 _EARLY_PRICE, _LATE_PRICE = 0.03, 0.08
 # What a miss adds to that: with a fit in hand, at the first compile, and when it leads to a late one.
 _MISS_IN_HAND, _FIRST_MISS, _LATE_MISS = 0.005, 0.03, 0.1
@@ -89,11 +89,11 @@ def confirmed(
 def _worth_compiling(step: TargetedStep, options: Options, prober: Prober, in_hand: float) -> Option | None:
     """`in_hand` is the price of the best fit so far."""
     tried = [probe.option for probe in prober.probes_of(step).values()]
-    own_price = _EARLY_PRICE if len(tried) < 2 else _LATE_PRICE
+    own_price = _EARLY_PRICE if len(tried) < 2 else _LATE_PRICE * (len(tried) - 1)
     if in_hand < math.inf and len(tried) < 2:
         miss_price, aim = _MISS_IN_HAND, _EVEN
     else:
-        miss_price, aim = (_LATE_MISS, _SAFE) if tried else (_FIRST_MISS, _LIKELY)
+        miss_price, aim = (_LATE_MISS * len(tried), _SAFE) if tried else (_FIRST_MISS, _LIKELY)
 
     def markup(chance: float) -> float:
         return 1 + own_price + miss_price * (1 / chance - 1)

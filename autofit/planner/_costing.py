@@ -54,15 +54,18 @@ class Costing:
 
     def host_limit_for(self, plan: Plan) -> int:
         """Each further GPU that `plan` uses brings a pinned pool of its own."""
-        return max(self.host_limit, self._host_allowance(placement_part(plan)))
+        return max(self.host_limit, self._host_allowance(plan))
 
     def _host_allowance(self, plan: Plan) -> int:
-        devices = self.program(plan).device_count
+        devices = self.device_count(plan)
         return targets.host_allowance(self.target, self.host_budget, devices) if self.target else 0
+
+    def device_count(self, plan: Plan) -> int:
+        return self.program(placement_part(plan)).device_count
 
     def per_process(self, plan: Plan, host_bytes: int) -> int:
         """From what each device pins under `plan`."""
-        devices = self.program(placement_part(plan)).device_count
+        devices = self.device_count(plan)
         return host_bytes * (targets.devices_per_process(self.target, devices) if self.target else 1)
 
     def host_bytes(self, plan: Plan) -> int:

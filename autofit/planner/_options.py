@@ -38,12 +38,23 @@ _NEGLIGIBLE = 0.003
 
 
 class Option(NamedTuple):
-    """A plan with its estimate, as in `Estimate`."""
+    """A plan with its `Estimate`, and the number of devices that it runs on."""
 
     plan: Plan
     fixed: float
     working: float
     seconds: float
+    devices: int = 1
+
+    @classmethod
+    def of(cls, costing: Costing, plan: Plan) -> "Option":
+        return cls(plan, *costing.estimate(plan), costing.device_count(plan))
+
+    @classmethod
+    def filling(cls, costing: Costing, plan: Plan, budget: float) -> "Option":
+        """`plan` if it took all of `budget`. Only its placement is rewritten."""
+        fixed = costing.boundary(plan).total_bytes
+        return cls(plan, fixed, max(budget - fixed, 0), 0, costing.device_count(plan))
 
     @property
     def bytes(self) -> float:
@@ -118,7 +129,7 @@ class Options:
 
     def estimated(self, plan: Plan) -> Option:
         try:
-            return self.known.setdefault(plan, Option(plan, *self._costing.estimate(plan)))
+            return self.known.setdefault(plan, Option.of(self._costing, plan))
         except CannotSplitError:
             return Option(plan, math.inf, math.inf, math.inf)
 
@@ -252,7 +263,7 @@ class _Walk:
             return next(index for index in range(last + 1) if self._fits(child(index)))
         room = self._room(parent.plan.replace(**series.settings[last]))
         index = first_within(room)
-        while index < last and not self._fits(child(index)):
+        while series.stride == 1 and index < last and not self._fits(child(index)):
             aim = series.aims[index] - (child(index).working - room)
             leaner = max(first_within(aim), index + 1)
             if aim <= 0 or _PROGRESS * child(leaner).working > child(index).working:

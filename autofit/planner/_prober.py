@@ -71,10 +71,7 @@ class Prober:
 
         @functools.cache
         def room(plan: Plan) -> float:
-            fixed = step.costing.boundary(plan).total_bytes
-            return self.calibration.room(
-                Option(plan, fixed, max(self.budget - fixed, 0), 0), self.budget, chance
-            )
+            return self.calibration.room(Option.filling(step.costing, plan, self.budget), self.budget, chance)
 
         return room
 
@@ -91,8 +88,8 @@ class Prober:
 
     def probe(self, step: TargetedStep, plan: Plan, fresh: bool = False) -> Probe:
         """The compiler's figure for `plan`. Unless `fresh`, one from the cache will do."""
-        fixed, working, seconds = estimate = step.costing.estimate(plan)
-        predicted, spent = int(self.calibration.bytes(Option(plan, *estimate))), self.compile_seconds
+        option = Option.of(step.costing, plan)
+        predicted, spent = int(self.calibration.bytes(option)), self.compile_seconds
         memory = self._compiled(step, plan, fresh)
         if not memory.sized:
             guess = max(predicted, int(_OVER_WHEN_UNSIZED * self.budget))
@@ -105,14 +102,15 @@ class Prober:
             batch_size=step.batch_size,
             memory=memory,
             fits=memory.total <= self.budget and not memory.rejected and not host_is_short,
-            model_bytes=fixed + working,
-            working_bytes=working,
+            model_bytes=int(option.bytes),
+            working_bytes=int(option.working),
             predicted_bytes=predicted,
             compile_seconds=self.compile_seconds - spent,
             options=step.lowering.options(plan, step.target.platform) | self.extra_options,
             maximized=step.maximized,
             host_bytes=host_bytes,
-            seconds=seconds,
+            seconds=option.seconds,
+            devices=option.devices,
         )
         self.probes.append(probe)
         self._calibrate()

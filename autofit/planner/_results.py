@@ -42,6 +42,7 @@ class Probe:
     maximized: Mapping[str, int] = dataclasses.field(default_factory=dict)
     host_bytes: int = 0
     seconds: float = 0.0
+    devices: int = 1
 
     @property
     def peak_bytes(self) -> int:
@@ -49,7 +50,8 @@ class Probe:
 
     @property
     def option(self) -> Option:
-        return Option(self.plan, self.model_bytes - self.working_bytes, self.working_bytes, self.seconds)
+        fixed = self.model_bytes - self.working_bytes
+        return Option(self.plan, fixed, self.working_bytes, self.seconds, self.devices)
 
     def size(self) -> str:
         """Its memory in words. A compile that itself ran out of memory has only a guess for `peak_bytes`."""

@@ -136,7 +136,7 @@ class TargetedStep:
         return self.costing.boundary(plan).floor_bytes(self.device_count(plan))
 
     def device_count(self, plan: Plan) -> int:
-        return max(len(self.captured.devices), self.costing.program(placement_part(plan)).device_count)
+        return max(len(self.captured.devices), self.costing.device_count(plan))
 
     def devices(self) -> list[Any]:
         """The attached devices that a plan may run on."""

@@ -36,7 +36,8 @@ class Series(NamedTuple):
       settings: What to replace in the plan. They depend on the step, and never on the budget.
       aims: For each, the working memory that it is made for, in bytes. They spare the planner from
         estimating the settings in turn.
-      stride: How many places apart two settings are worth comparing.
+      stride: How many places apart two settings are worth comparing. More than one says that the series is
+        fine, and that each setting meets its aim if any leaner one would.
     """
 
     settings: Sequence[Mapping[str, Any]]

@@ -164,7 +164,7 @@ def test_the_planner_moves_only_what_it_must_and_reports_it():
     assert WEIGHT_BYTES <= report.host_bytes <= 2.1 * WEIGHT_BYTES and report.seconds > 0
     assert report.in_shardings[1][1][0].mu["layers"]["down"].memory_kind == "pinned_host"
     for text in (repr(report), report.explain(), report.to_html()):
-        assert f"{format_bytes(report.host_bytes)} of 64.00 GiB" in text
+        assert f"{format_bytes(report.host_bytes)} of 32.00 GiB" in text
 
 
 @on_h100

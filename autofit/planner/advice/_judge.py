@@ -78,9 +78,10 @@ class Judge:
         step, calibration, options = what_if.step, self.prober.calibration, what_if.step.options()
 
         def room(plan: Plan) -> float:
-            option = Option(plan, step.costing.boundary(plan).total_bytes - what_if.freed(plan), aim, 0)
+            total = aim + what_if.freed(plan)
+            option = Option.filling(step.costing, plan, total)
             return min(
-                calibration.room(option, aim, _SURE), aim - option.fixed - self._unseen_bytes(step, plan)
+                calibration.room(option, total, _SURE), total - option.fixed - self._unseen_bytes(step, plan)
             )
 
         option = options.any_within(room)
