@@ -16,11 +16,13 @@ from autofit.rewrite import Plan, Technique
 # How finely a size is found before any plan is searched for.
 _ROUGH = 0.25
 # The leanest plan at one size serves those within this factor.
-_REACH = 1.3
-# The chance of a fit to aim for, after no miss, after one, and so on.
-_CHANCES = (0.5, 0.6, 0.8, 0.95)
+_REACH = 1.5
+# The chance of a fit to aim for: at first, after one miss, and so on. With a fit in hand, a miss is cheap.
+_CHANCES, _WITH_A_FIT = (0.5, 0.55, 0.8, 0.95), 0.35
 # Plans are compared by the bytes that they keep to with this chance, which favours one that was compiled.
 _CAUTIOUS = 0.75
+# A plan that takes this share of the budget leaves no room for a faster one.
+_NEARLY_FULL = 0.9
 # Another compile must promise a size that is larger by the first factor, or after a few by the second.
 _FEW_COMPILES, _GROWTH, _LATE_GROWTH = 4, 1.015, 1.1
 
@@ -75,7 +77,9 @@ class Maximizer:
                 return option
         options = self._options(step)
         lean = options.leanest(self.slowdown, 1 + self.grain)
-        self._searched[value] = [lean, *(o for o in options.known.values() if self._is_in_time(step, o))]
+        in_time = (option for option in options.known.values() if self._is_in_time(step, option))
+        unlike = {option[1:]: option for option in (*sorted(in_time, key=lambda o: -o.bulk), lean)}
+        self._searched[value] = list(unlike.values())
         return self._leanest_of(self._searched[value])
 
     def compiled(self) -> Probe:
@@ -83,7 +87,7 @@ class Maximizer:
         best = 0
         while True:
             misses = sum(not probe.fits for probe in self._probes.values())
-            value = self.estimated(_CHANCES[min(misses, len(_CHANCES) - 1)])
+            value = self.estimated(_WITH_A_FIT if best else _CHANCES[min(misses, len(_CHANCES) - 1)])
             growth = _GROWTH if len(self._probes) < _FEW_COMPILES else _LATE_GROWTH
             if (best and value < min(growth * best, self.size.most)) or value == best != 0:
                 break
@@ -93,9 +97,15 @@ class Maximizer:
                 value = self.smallest
                 self._probes[value] = self._at_the_smallest(self.size.step_at(value))
             best = value if self._probes[value].fits else best
-        # A round size leaves some room, which a faster plan may use.
-        step, spare = self.size.step_at(best), _FEW_COMPILES - len(self._probes)
-        return confirmed(step, self._options(step), self.prober, min(max(spare, 0), 1)) or self._probes[best]
+        if self._is_final(self._probes[best]):
+            return self._probes[best]
+        step = self.size.step_at(best)
+        return confirmed(step, self._options(step), self.prober, most_compiles=1) or self._probes[best]
+
+    def _is_final(self, lean: Probe) -> bool:
+        """Otherwise a faster plan may fit the same size: room is left, or time was no object."""
+        is_full = lean.peak_bytes > _NEARLY_FULL * self.prober.budget
+        return len(self._probes) >= _FEW_COMPILES or (is_full and self.slowdown is not None)
 
     @property
     def smallest(self) -> int:

@@ -63,16 +63,14 @@ class Option(NamedTuple):
     @property
     def price(self) -> float:
         """What plans that fit are compared by."""
-        return self.seconds * self._handicap
+        return self.seconds * math.prod(
+            _PERMITTED_HANDICAP if t.needs else _HANDICAP for t in in_use(self.plan)
+        )
 
     @property
     def bulk(self) -> float:
         """What plans are compared by where the smallest is wanted."""
-        return self.bytes * self.price**_TIME_AGAINST_SIZE
-
-    @property
-    def _handicap(self) -> float:
-        return math.prod(_PERMITTED_HANDICAP if t.needs else _HANDICAP for t in in_use(self.plan))
+        return self.bytes * self.seconds**_TIME_AGAINST_SIZE * _HANDICAP ** len(in_use(self.plan))
 
     def is_like(self, other: "Option") -> bool:
         """Equal estimates come from equal graphs, as when a setting changes nothing."""
@@ -225,6 +223,10 @@ class _Walk:
 
         start = self._mildest(parent, technique, series)
         child, result = visit(start)
+        # One that saves nothing by itself must first show that it helps the later techniques.
+        saves_nothing = _PROGRESS * child.bytes > parent.bytes and not self._fits(parent)
+        if saves_nothing and not self._improves(result, self.completed(parent, later)):
+            return
         for index in range(start + series.stride, len(series.settings), series.stride):
             if self._is_hopeless(child, [technique, *later]):
                 break

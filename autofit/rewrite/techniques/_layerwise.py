@@ -1,13 +1,13 @@
 """Layerwise updates, as a technique."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from autofit.graph import Program
 from autofit.rewrite._in_place import overwrites_stacks
 from autofit.rewrite._plan import Plan
-from autofit.rewrite._technique import Stage, Technique, register
-from autofit.rewrite.layerwise import donations, fused, with_copies_by_layer
+from autofit.rewrite._technique import Estimator, Series, Stage, Technique, register
+from autofit.rewrite.layerwise import donations, fused, is_over_layers, with_copies_by_layer
 from autofit.targets import Backend
 
 
@@ -22,6 +22,10 @@ class Layerwise(Technique):
         sunk = with_copies_by_layer(graph, {graph.inputs[i] for i in aliases.values()})
         updating = fused(sunk, aliases)
         return program if updating is sunk else program.with_graph(updating)
+
+    def options(self, plan: Plan, estimator: Estimator) -> Iterable[Series]:
+        has_loop = any(map(is_over_layers, estimator.program(Plan()).graph.walk()))
+        return super().options(plan, estimator) if has_loop else []
 
     def compiler_options(self, plan: Plan, backend: Backend, program: Program) -> Mapping[str, Any]:
         return backend.update_in_place if overwrites_stacks(program.graph) else {}
