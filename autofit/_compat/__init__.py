@@ -14,6 +14,15 @@ from autofit._compat._arrays import (
     typed_as,
     without_mesh,
 )
+from autofit._compat._attention import (
+    cudnn,
+    mosaic_backward,
+    mosaic_forward,
+    sharding_type_error,
+    splash,
+    tokamax_mask,
+    why_no_tokamax,
+)
 from autofit._compat._bridges import NnxBridge, PmapBridge
 from autofit._compat._callbacks import callback_module
 from autofit._compat._context import (

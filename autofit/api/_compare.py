@@ -23,6 +23,8 @@ from autofit.rewrite.split import is_opaque
 
 # For float32 and for bf16: one rounding, and the share of an output's size that it may always be off by.
 _EXACT, _BF16 = (2.0**-23, 2e-4), (2.0**-8, 5e-2)
+# A fused kernel rounds to 16 bits in other places than the step does. This is four such roundings.
+_KERNEL_TOLERANCE = 2.0**-6
 _NOISE_MARGIN = 10
 _NEGLIGIBLE = 5e-7
 # The search for a tie: how many runs, how many roundings of noise, and the multiple of a jump to allow. The
@@ -88,6 +90,10 @@ class _Pair:
         axes = None if plan.batch_axes else config.settings.get("batch_axes")
         self._untouched, self._planned = on_trial(step, Plan()), on_trial(step, plan, batch_axes=axes)
         self._rounding, self._tolerance = _BF16 if plan.bf16 else _EXACT
+        if (
+            plan.kernels and not plan.bf16
+        ):  # Noise shows how a 16-bit step rounds only if its inputs are such.
+            self._tolerance = _KERNEL_TOLERANCE
         self._config, self._plan, self._batch_size = config, plan, batch_size
 
     def differences(self) -> list[Difference]:

@@ -169,6 +169,7 @@ def fit_memory(
     reserve: int | str = 0,
     batch_axes: Any = None,
     independent_rows: bool = False,
+    kernels: bool = True,
     placement: Placement = "keep",
     host_budget: int | str = "auto",
     measure: bool = False,
@@ -184,6 +185,7 @@ def fit_memory(  # type: ignore[misc]
     reserve: int | str = 0,
     batch_axes: Any = None,
     independent_rows: bool = False,
+    kernels: bool = True,
     placement: Placement = "keep",
     host_budget: int | str = "auto",
     measure: bool = False,
@@ -205,6 +207,7 @@ def fit_memory(  # type: ignore[misc]
         autofit picks one.
       independent_rows: Your word that calls which autofit cannot see into, such as `pure_callback` and
         `ffi_call`, treat examples independently, so that they can be split. `autofit check` tests it.
+      kernels: Whether the planner may run 16-bit attention in a fused kernel, such as cuDNN's.
       placement: Where arrays may live. "keep" leaves them where they are. "allow-shard" lets the planner
         spread the batch and the state over the target's devices, "allow-offload" lets it use host memory,
         and "allow-any" both. Values stay exact, and results come back where the plan keeps them.

@@ -29,6 +29,7 @@ def search(
     reserve: int | str | None = None,
     donate: Any = None,
     independent_rows: bool | None = None,
+    kernels: bool | None = None,
     placement: Placement | None = None,
     host_budget: int | str | None = None,
     mem_fraction: float | None = None,

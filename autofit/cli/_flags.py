@@ -70,6 +70,9 @@ def _add_planning_flags(command: argparse.ArgumentParser) -> None:
     add("--reserve", metavar="SIZE", help="memory to leave free for everything but this step")
     add("--donate", type=_names, metavar="ARGS", help='further arguments to donate, as in "params,opt_state"')
     _add_independent_rows(command)
+    add(
+        "--kernels", action=argparse.BooleanOptionalAction, help="whether attention may run in a fused kernel"
+    )
     add("--mem-fraction", type=float, metavar="F", help="the share of a GPU that JAX's pool will have (0.75)")
     add("--maximize", metavar="NAME", help='an integer keyword of example_args to maximise, such as "length"')
     add(

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from autofit import _compat as compat
 from autofit.cost._collectives import added_bytes
 from autofit.cost._constants import Traits
+from autofit.cost._kernels import ATTENTION_READERS, attention_call
 from autofit.graph import Graph, Var, ragged
 from autofit.graph.kinds import PRODUCTS
 
@@ -24,9 +24,8 @@ def copies(graph: Graph, traits: Traits) -> list[Copy]:
 
 def _workspaces(graph: Graph) -> Iterator[Copy]:
     for i, node in enumerate(graph.nodes):
-        if node.op in (compat.CUDNN_FORWARD, compat.CUDNN_BACKWARD):
-            size = compat.cudnn_workspace(node.inputs, node.params, node.op == compat.CUDNN_BACKWARD)
-            yield Copy(i, i, size // node.inputs[0].shards)
+        if node.op in ATTENTION_READERS:
+            yield Copy(i, i, attention_call(node).workspace)
 
 
 def _unsharded(graph: Graph) -> Iterator[Copy]:

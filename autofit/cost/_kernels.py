@@ -22,6 +22,7 @@ class AttentionCall(NamedTuple):
       heads: The query heads of the whole batch.
       window: The most keys that a query sees.
       mask_bytes: The size of one head's dense mask or bias, which skips nothing. Each head reads it anew.
+      workspace: An estimate of the bytes that it takes besides its operands and results.
     """
 
     kernel: str
@@ -33,6 +34,7 @@ class AttentionCall(NamedTuple):
     window: int | None = None
     backward: bool = False
     mask_bytes: float = 0
+    workspace: int = 0
 
     @property
     def keys_seen(self) -> float:
@@ -54,7 +56,10 @@ def _read_cudnn(node: Node) -> AttentionCall:
     causal, window = "CAUSAL" in node.params["mask_type"].name, node.params["sliding_window_length"]
     bias, backward = node.inputs[3], node.op == compat.CUDNN_BACKWARD
     mask_bytes = queries * keys * bias.dtype.itemsize if bias.elements else 0
-    return AttentionCall("cudnn", heads, queries, keys, width, causal, window, backward, mask_bytes)
+    workspace = compat.cudnn_workspace(node.inputs, node.params, backward)
+    return AttentionCall(
+        "cudnn", heads, queries, keys, width, causal, window, backward, mask_bytes, workspace
+    )
 
 
 # By primitive: what a node of fused attention computes, on all devices together.
@@ -71,7 +76,7 @@ def is_kernel(node: Node) -> bool:
 def attention_call(node: Node) -> AttentionCall:
     """One device's part of a node that has a reader."""
     call = ATTENTION_READERS[node.op](node)
-    return call._replace(heads=call.heads / _shards(node))
+    return call._replace(heads=call.heads / _shards(node), workspace=call.workspace // _shards(node))
 
 
 def attention_seconds(call: AttentionCall, peak: float, bandwidth: float, efficiency: Efficiency) -> float:

@@ -32,6 +32,7 @@ class Settings:
     donate: Any = None
     batch_axes: Any = None
     independent_rows: bool = False
+    kernels: bool = True
     placement: str = "keep"
     host_budget: int | str = "auto"
     mem_fraction: float | None = None
@@ -40,6 +41,7 @@ class Settings:
         for name, values in PERMITS.items():
             check_choice(name, getattr(self, name), list(values))
         check_switch("independent_rows", self.independent_rows)
+        check_switch("kernels", self.kernels)
         targets.parse_name(self.target)
         if self.mem_fraction is not None:
             targets.pool_fraction(self.mem_fraction)

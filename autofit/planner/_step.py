@@ -80,9 +80,8 @@ class TargetedStep:
     @property
     def techniques(self) -> list[Technique]:
         """Those that the planner may add."""
-        return [
-            t for t in TECHNIQUES if t.needs <= self.costing.permissions and t.stage is not Stage.COMPILER
-        ]
+        barred = {Stage.COMPILER} if self.settings.kernels else {Stage.COMPILER, Stage.KERNELS}
+        return [t for t in TECHNIQUES if t.needs <= self.costing.permissions and t.stage not in barred]
 
     def allows(self, plan: Plan) -> bool:
         return set(in_use(plan)) <= set(self.techniques)

@@ -12,7 +12,7 @@ from autofit.cost import flops
 from autofit.graph import kinds
 from autofit.planner import Probe, Prober, Row, TargetedStep, explain
 from autofit.report._report import Report
-from autofit.rewrite import Plan, in_use
+from autofit.rewrite import Plan, Stage, in_use
 
 
 def summarise(
@@ -31,7 +31,8 @@ def summarise(
             f"With no card, the compiler needed {', '.join(extra)}. That can change memory a little."
         )
     ops = (node.op for node in step.costing.program(plan).graph.walk())
-    if target.platform == "gpu" and not target.attached and compat.CUDNN_FORWARD in ops:
+    calls_cudnn = plan.kernels == "cudnn" or compat.CUDNN_FORWARD in ops
+    if target.platform == "gpu" and not target.attached and calls_cudnn:
         notes.append(
             "With no card, cuDNN's attention was compiled as a stand-in, and its workspace is estimated. The "
             "first call on the card compiles the real kernel, and checks the fit."
@@ -40,7 +41,8 @@ def summarise(
     notes.append(targets.pinning_advice(target, host_bytes, step.device_count(plan)))
     notes += [f"{p.memory.failure} That plan was passed over." for p in prober.probes if p.memory.failure]
     placing = [technique for technique in step.techniques if technique.moves_arguments]
-    notes += [f"{why}." for technique in placing if (why := technique.obstacle(step.costing))]
+    fusing = [t for t in step.techniques if t.stage is Stage.KERNELS and in_use(plan) and not plan.kernels]
+    notes += [f"{why}." for technique in (*fusing, *placing) if (why := technique.obstacle(step.costing))]
     if (devices := step.device_count(plan)) < (target.count or 0):
         why = "the plan needs no more" if placing else 'autofit shards it only with placement="allow-shard"'
         why = "its own mesh is kept" if len(step.captured.devices) > 1 else why

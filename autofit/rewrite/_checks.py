@@ -7,12 +7,18 @@ from typing import Any
 from autofit._base.checks import check_choice, check_switch, is_integer
 from autofit._base.errors import InputError
 from autofit.cost import REFERENCE, CostModel, Summary
-from autofit.rewrite import offload, remat, shard, tiles
+from autofit.rewrite import attention, offload, remat, shard, tiles
 from autofit.targets import MAX_DEVICES
 
 
-def checked(name: str, value: Any, default: Any) -> Any:
-    return check_switch(name, value) if isinstance(default, bool) else _CHECKS[name](name, value)
+def checked(name: str, value: Any) -> Any:
+    return _CHECKS.get(name, check_switch)(name, value)
+
+
+def _kernel(name: str, value: Any) -> bool | str:
+    if isinstance(value, str):
+        return check_choice("kernel", value, tuple(attention.KERNELS))
+    return check_switch(name, value)
 
 
 def _count(name: str, value: Any, most: int | None = None) -> int:
@@ -83,5 +89,6 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "shard_batch_axes": _axes,
     "offload": _by_kind(offload.KINDS, _share, off=0),
     "offload_residuals": _share,
+    "kernels": _kernel,
     "residuals": lambda name, value: check_choice(name, value, tuple(offload.KEPT)),
 }

@@ -41,6 +41,8 @@ class Plan:
       offload_residuals: The share of the residuals that waits in host memory.
       residuals: What those are: "all", "products" or "inputs". The rest is recomputed.
       xla_remat: Leave XLA's own rematerialization pass on, as plain `jax.jit` does on a GPU.
+      kernels: Run all attention that can be in a fused kernel: the target's best, or "cudnn", "mosaic" or
+        "splash". On a CPU a plain reference stands for any of them.
     """
 
     microbatches: int = 1
@@ -60,6 +62,7 @@ class Plan:
     offload_residuals: float = 0.0
     residuals: str = "all"
     xla_remat: bool = False
+    kernels: bool | str = False
 
     def __new__(cls, *_: Any, **settings: Any) -> "Plan":
         for name in settings.keys() - _DEFAULTS.keys():  # Plans are edited by hand, in tuned configs.
@@ -69,7 +72,7 @@ class Plan:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if value is not _DEFAULTS[name]:
-                object.__setattr__(self, name, checked(name, value, _DEFAULTS[name]))
+                object.__setattr__(self, name, checked(name, value))
         if self.remat is None:
             object.__setattr__(self, "remat_for", None)
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 class Stage(enum.IntEnum):
     """Techniques are applied in this order, one at each stage."""
 
+    KERNELS = enum.auto()
     SHARDING = enum.auto()
     MICROBATCHES = enum.auto()
     PRECISION = enum.auto()

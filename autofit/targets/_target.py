@@ -10,7 +10,7 @@ import jax
 from autofit._base.errors import TargetError
 from autofit.targets._host import host_memory_bytes
 from autofit.targets._names import parse_name
-from autofit.targets._specs import CPU_RATES, SPECS, UNKNOWN_RATES, Platform, Rates, spec_for_kind
+from autofit.targets._specs import CPU_RATES, SPECS, UNKNOWN_RATES, Gpu, Platform, Rates, spec_for_kind
 from autofit.targets._topology import compile_only_devices
 
 # Failures of the GPU compiler that come from having no card to ask, and the options that avoid them.
@@ -58,6 +58,12 @@ class Target:
 
     def __str__(self) -> str:
         return self.name if self.count is None else f"{self.name}:{self.count}"
+
+    @property
+    def capability(self) -> int | None:
+        """A listed card's major CUDA compute capability."""
+        chip = SPECS[self.name].chip if self.name in SPECS else None
+        return chip.architecture.capability[0] if isinstance(chip, Gpu) else None
 
     def devices(self, n: int) -> list[jax.Device]:
         """Returns `n` devices to lower against: real ones for the CPU and if attached, else compile-only.

@@ -15,6 +15,7 @@ from registry import jax_primitives
 
 import autofit
 from autofit.graph import LOCKSTEP, _evaluate
+from autofit.rewrite.attention._find import KEPT
 from autofit.rewrite.split._extremes import EXTREME_OPS
 from autofit.rewrite.split._opaque import VOUCHED
 
@@ -121,7 +122,7 @@ def test_every_name_that_is_matched_is_a_primitive(mentioned):
     jax_primitives()
     known = {each.name for each in gc.get_objects() if issubclass(type(each), Primitive)}
     assert strings(RELEASES.get(jax.__version__)) <= known
-    known |= {*_evaluate._HELPERS, *LOCKSTEP.values(), *EXTREME_OPS, VOUCHED}
+    known |= {*_evaluate._HELPERS, *LOCKSTEP.values(), *EXTREME_OPS, VOUCHED, KEPT}
     known |= strings(RELEASES.values()) | NEEDS_TENSORFLOW
     stale = [f"{name} in {', '.join(mentioned[name])}" for name in sorted(mentioned.keys() - known)]
     assert not stale, "\n".join(stale)

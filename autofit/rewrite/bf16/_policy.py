@@ -19,6 +19,7 @@ from autofit.graph import (
     single_copies,
     ties,
 )
+from autofit.rewrite.attention import BACKWARD
 
 WIDE, NARROW = np.dtype(np.float32), np.dtype(jnp.bfloat16)
 _SENSITIVE = {"eq", "ne", "exp", "exp2", "log", "log1p", "rsqrt"}
@@ -126,6 +127,8 @@ class Policy:
 
         If only one side is rounded, `x == max` fails, `exp(x - max)` overflows and `1 - p` becomes zero.
         """
+        if node.op == BACKWARD:
+            return node.inputs
         if not self._is_backward_arithmetic(node):
             return ()
         if node.op in _SENSITIVE or node in self.ties:

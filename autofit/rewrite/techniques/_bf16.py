@@ -8,7 +8,9 @@ from autofit.rewrite._backends import is_mixed
 from autofit.rewrite._broadcasts import sink_broadcasts
 from autofit.rewrite._plan import Plan
 from autofit.rewrite._technique import Estimator, Stage, Technique, register
+from autofit.rewrite.attention import fused
 from autofit.rewrite.bf16 import Narrower, Policy
+from autofit.rewrite.techniques._kernels import kernel_of
 from autofit.targets import Backend
 
 
@@ -24,7 +26,7 @@ class Bf16(Technique):
         graph = sink_broadcasts(program.graph)
         if (policy := Policy(graph)).products:
             graph = prune(Narrower(policy, graph, {}).result((), graph.nodes[-1]))
-        return program.with_graph(graph)
+        return program.with_graph(fused(graph, kernel_of(plan), True).graph if plan.kernels else graph)
 
     def compiler_options(self, plan: Plan, backend: Backend, program: Program) -> Mapping[str, Any]:
         return backend.keep_casts if plan.bf16 else {}

@@ -12,5 +12,5 @@ The backward pass gets a loop of its own, as in FlashAttention. `_find.py` says 
 """
 
 from autofit.rewrite.tiles._find import ATTENTION, HIDDEN, KINDS
-from autofit.rewrite.tiles._sizes import Sizes, rooms_for_counts
+from autofit.rewrite.tiles._sizes import Sizes, counts_for, rooms_for_counts
 from autofit.rewrite.tiles._step import tiled, tilings, wide_values

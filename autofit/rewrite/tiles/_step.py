@@ -23,7 +23,7 @@ def _without_residuals(body: Graph, kept: tuple[bool, ...]) -> Graph:
 
 
 @remembered
-def _insides(graph: Graph) -> dict[Node, list[Graph]]:
+def insides(graph: Graph) -> dict[Node, list[Graph]]:
     """Each node's bodies, as if they gave nothing to the backward pass."""
     readers, outputs = graph.consumers(), set(graph.outputs)
 
@@ -53,7 +53,7 @@ def wide_values(graph: Graph) -> list[Wide]:
 
 def _all_wide(graph: Graph) -> Iterator[Wide]:
     yield from find_wide(graph)
-    for bodies in _insides(graph).values():
+    for bodies in insides(graph).values():
         for body in bodies:
             yield from _all_wide(body)
 
@@ -61,7 +61,7 @@ def _all_wide(graph: Graph) -> Iterator[Wide]:
 def _dropped(graph: Graph, sizes: Sizes) -> set[Var]:
     """The values of `graph` that will not be stored, and its loops' stacks of such."""
     found = {v for values in find_wide(graph) if sizes.cuts(values) for v in values.values}
-    for node, bodies in _insides(graph).items():
+    for node, bodies in insides(graph).items():
         for body, inside in zip(node.bodies, bodies):
             inner = _dropped(inside, sizes)
             found.update(v for v, end in zip(node.outputs, body.outputs) if end in inner)
@@ -98,7 +98,7 @@ def _tiled(graph: Graph, sizes: Sizes) -> Graph:
 def _recomputed(graph: Graph, sizes: Sizes) -> Graph:
     """`graph`, where the second of each pair makes for itself the wide values that the first gave it."""
     repeated: set[Node] = set()
-    for bodies in _insides(graph).values():
+    for bodies in insides(graph).values():
         for body in bodies:
             if dropped := _dropped(body, sizes):
                 repeated.update(node for node in body.nodes if not dropped.isdisjoint(node.outputs))
