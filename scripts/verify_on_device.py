@@ -10,6 +10,7 @@ The exit code is 1 if a check fails or a section does not finish.
 
 import argparse
 import dataclasses
+import itertools
 import json
 import math
 import os
@@ -25,6 +26,7 @@ sys.path.insert(1, str(Path(__file__).resolve().parents[1]))  # This checkout's 
 import jax
 import rich
 from bench import device_jobs as jobs
+from bench import device_kernels
 from bench.device_jobs import Device, Rows
 from bench.isolation import JobError, isolated
 from bench.models import Decoder
@@ -69,6 +71,8 @@ COLUMNS = {
     "estimated_seconds": ("estimated ms", 1e3, ".1f"),
     "real_seconds": ("real ms", 1e3, ".1f"),
     "gradient_error": ("error", 1, ".0e"),
+    "output_ratio": ("output error", 1, ".1f"),
+    "gradient_ratio": ("gradient error", 1, ".1f"),
 }
 
 
@@ -127,6 +131,33 @@ def techniques(section: Section) -> None:
         section.run(jobs.compile_only, section.decoder(), REWRITES, section.device.target)
     except JobError as error:  # Not every device can be named as a target.
         section.notes.append(f"Nothing was compiled without the card: {error}")
+
+
+def kernels(section: Section) -> None:
+    """Forces each attention kernel: values, real peak against the stand-in's, real and estimated time."""
+    size = (1, 128) if section.is_small else (8, 8192)
+    cases = [device_kernels.Attention(*size, is_padded) for is_padded in (False, True)]
+    missing = isolated(section.start + SECTION_SECONDS, device_kernels.available)
+    section.notes += [f"{kernel} was not tried: {why}" for kernel, why in missing.items() if why]
+    tried = [kernel for kernel, why in missing.items() if not why]
+    for kernel, case in itertools.product(tried, cases):
+        section.run(device_kernels.measured, kernel, case)
+    try:
+        section.run(device_kernels.without_card, tried, cases, section.device.target)
+    except JobError as error:  # Not every device can be named as a target.
+        section.notes.append(f"Nothing was compiled without the card: {error}")
+    for name, row in section.rows.items():
+        section.checks[f"{name}: runs"] = "failure" not in row
+        if "failure" in row:
+            continue
+        section.check_step(name)
+        for result in ("output", "gradient"):
+            is_close = row[f"{result}_ratio"] <= device_kernels.TIMES_OWN_ERROR
+            section.checks[f"{name}: the {result} is about as near float32's as it was"] = is_close
+        if "compile_only_bytes" in row:
+            is_within = row["real_bytes"] <= row["compile_only_bytes"] + SLACK_BYTES
+            section.checks[f"{name}: the real peak is as compiled with no card"] = is_within
+    section.notes.append("Errors are distances from float32's results, over the untouched step's.")
 
 
 def placements(section: Section) -> None:
@@ -194,7 +225,9 @@ def measure(section: Section) -> None:
 
 
 # To add a section, write a function like those above, and list it here.
-SECTIONS = {each.__name__: each for each in (techniques, placements, offload, margin, retry, measure)}
+SECTIONS = {
+    each.__name__: each for each in (techniques, kernels, placements, offload, margin, retry, measure)
+}
 
 
 def verify(name: str, device: Device, folder: Path) -> bool:

@@ -70,7 +70,7 @@ def forced(workload: Workload, plans: Mapping[str, autofit.Plan]) -> Rows:
             rows[name] = {
                 "is_rewritten": lowered.as_text() != untouched,
                 "compiled_bytes": compiled_bytes(lowered.compile()),
-                **_trained(step, workload),
+                **trained(step, workload),
             }
             if not plan.shard:  # A jaxpr does not say how its arguments are spread.
                 rows[name]["estimated_seconds"] = model.seconds(graph.from_jaxpr(traced.jaxpr))
@@ -110,7 +110,7 @@ def offloaded(workload: Workload, share_of_state: float, target: str) -> Rows:
     is_equal = jax.tree.map(np.allclose, jax.device_get(made), jax.device_get(jax.jit(initial)()))
     del made
     row = {"state_is_made_in_place": jax.tree.all((is_placed, is_equal)), "host_bytes": report.host_bytes}
-    return {"fitted": _reported(report) | row | _trained(step, workload) | Oracle(workload).compared(step)}
+    return {"fitted": _reported(report) | row | trained(step, workload) | Oracle(workload).compared(step)}
 
 
 def tuned(workload: Workload, budget: int | str) -> Rows:
@@ -124,7 +124,7 @@ def filled(workload: Workload, budget: int | str, share: float) -> Rows:
     step, shapes = autofit.fit_memory(budget)(make_step(workload)), workload.shapes(workload.batch_size)
     report = step.tune(*shapes)
     filler = _ballast(int(share * report.budget_bytes) - report.peak_bytes)
-    row = _reported(report) | _trained(step, workload, has_room=_is_cpu())
+    row = _reported(report) | trained(step, workload, has_room=_is_cpu())
     row["compiled_bytes"] += filler.nbytes
     row["real_bytes"] += filler.nbytes
     return {"filled": row | {"kept_its_plan": step.tune(*shapes).plan == report.plan}}
@@ -153,8 +153,8 @@ def against_hand(workload: Workload) -> Rows:
     del args
     fitted = _reported(report) | {"arguments_are_intact": jax.tree.all(is_intact), "notes": report.notes}
     return {
-        "by hand": {"compiled_bytes": compiled_bytes(by_hand)} | _trained(by_hand, workload),
-        "fitted": fitted | oracle.compared(step) | _trained(step, workload),
+        "by hand": {"compiled_bytes": compiled_bytes(by_hand)} | trained(by_hand, workload),
+        "fitted": fitted | oracle.compared(step) | trained(step, workload),
     }
 
 
@@ -185,7 +185,7 @@ def _reported(report: autofit.Report) -> dict[str, Any]:
     }
 
 
-def _trained(step: Step, workload: Workload, has_room: bool = True) -> dict[str, Any]:
+def trained(step: Step, workload: Any, has_room: bool = True) -> dict[str, Any]:
     """The real peak, losses and time of a step that is already compiled. Its state starts as NumPy's.
 
     An allocator's peak cannot be reset, and an earlier one, such as the autotuner's, would hide the step's.

@@ -17,6 +17,9 @@ SOUND = {
     "real_bytes": 10 * GiB,
     "host_bytes": GiB,
     "gradient_error": 1e-3,
+    "output_ratio": 1.0,
+    "gradient_ratio": 1.0,
+    "compile_only_bytes": 10 * GiB,
     "tolerance": 2e-3,
     "losses": [2.0, 1.5, 1.0],
     "notes": ["Run on t4: 4 microbatches, 1 ms."],
@@ -42,6 +45,10 @@ def run(script, monkeypatch, tmp_path):
                 return script.Device("Tesla T4", "gpu", "t4", 1, 16 * GiB, "")
             if job.__name__ == dies:
                 raise script.JobError("its process ended with code -6")
+            if job.__name__ == "available":
+                return {"cudnn": "", "mosaic": "tokamax is not installed"}
+            if job.__name__ in ("measured", "without_card"):
+                return {"cudnn": SOUND | changes}
             names = args[1] if job.__name__ == "forced" else ("fitted", "filled", "retry")
             return {"first": {"compiled_bytes": 12 * GiB}} | dict.fromkeys(names, SOUND | changes)
 
@@ -65,6 +72,8 @@ def run(script, monkeypatch, tmp_path):
         ("techniques", {"gradient_error": 0.01}, "tiles: the gradient is the untouched step's"),
         ("techniques", {"is_rewritten": False}, "layerwise: the step is rewritten"),
         ("techniques", {"failure": "ValueError"}, "bf16: runs"),
+        ("kernels", {"gradient_ratio": 2.1}, "cudnn: the gradient is about as near float32's as it was"),
+        ("kernels", {"compile_only_bytes": 9 * GiB}, "cudnn: the real peak is as compiled with no card"),
         ("placements", {"real_bytes": 11 * GiB}, "state: the real peak is as compiled"),
         ("offload", {"host_bytes": 0}, "the plan uses the host"),
         ("offload", {"losses": [2.0, float("nan")]}, "fitted: the loss falls"),
