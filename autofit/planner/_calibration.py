@@ -6,7 +6,8 @@ Arguments and results are known, so the doubt lies in the working memory:
 
 The error has three parts: one that all plans of a step share, one that like plans share, and a plan's own.
 That makes it a Gaussian process over plans. Its scale is uncertain too, so a surprise widens every interval
-(Shah, Wilson and Ghahramani, 2014). `scripts/benchmark.py --sections estimates` checks the constants.
+(Shah, Wilson and Ghahramani, 2014). The constants are rounded from a fit to 250 compiles of the models in
+`scripts/bench/workloads.py`, for a CPU and an H100. `--sections estimates` checks them on other models.
 """
 
 import functools
@@ -20,12 +21,14 @@ from autofit.planner._options import Option
 from autofit.rewrite import Plan, in_use
 
 # The spread of each part of the error.
-_SHARED, _ALIKE, _OWN = 0.08, 0.10, 0.03
+_SHARED, _ALIKE, _OWN = 0.06, 0.14, 0.02
 # What two plans share falls by 1/e for each unit of distance. A technique that only one has, any other
-# difference in their settings, and a factor of e in working memory are this far.
-_PER_TRAIT, _PER_SETTING, _PER_SIZE = 0.7, 0.1, 0.3
+# difference in their settings, and a factor of e in working memory or in microbatches are this far.
+_PER_TRAIT, _PER_SETTING, _PER_SIZE, _PER_SPLIT = 0.2, 0.02, 0.5, 0.8
+# Values that are made again leave gaps between XLA's buffers, so the error with remat has this mean.
+_REMAT_ERROR = 0.1
 # Where XLA's partitioner has a say, the spreads are wider by this factor.
-_SHARDED = 1.6
+_SHARDED = 1.3
 # XLA's schedule can turn on a small change, so this share of plans go their own way whatever like ones did.
 _ERRATIC = 0.1
 # How many compiles the spreads above are worth. The fewer, the heavier the tails.
@@ -42,7 +45,7 @@ class Calibration:
     def __init__(self, compiled: Sequence[tuple[Option, float]] = ()) -> None:
         self._seen = [option for option, _ in compiled]
         ratios = [1 + (size - option.bytes) / _doubtful(option) for option, size in compiled]
-        self._errors = np.log(np.maximum(ratios, _LEAST_RATIO))
+        self._errors = np.log(np.maximum(ratios, _LEAST_RATIO)) - [_expected(option) for option in self._seen]
         between = np.reshape([_covariance(a, b) for a in self._seen for b in self._seen], [len(compiled)] * 2)
         self._inverse = np.linalg.inv(between + _OWN**2 * np.eye(len(compiled)))
         self._freedom = _PRIOR_COMPILES + len(compiled)
@@ -58,7 +61,9 @@ class Calibration:
             return 0.0
         mean, spread = self._error(option)
         learnt = special.stdtr(self._freedom, (math.log(ratio) - mean) / spread)
-        blind = special.stdtr(_PRIOR_COMPILES, math.log(ratio) / math.sqrt(_covariance(option, option)))
+        blind = special.stdtr(
+            _PRIOR_COMPILES, (math.log(ratio) - _expected(option)) / math.sqrt(_covariance(option, option))
+        )
         return float(max(learnt, _ERRATIC * blind))
 
     def room(self, option: Option, budget: float, chance: float) -> float:
@@ -78,7 +83,11 @@ class Calibration:
         shared = np.array([_covariance(option, seen) for seen in self._seen])
         weights = self._inverse @ shared
         variance = _covariance(option, option) + _OWN**2 - weights @ shared
-        return float(weights @ self._errors), math.sqrt(self._surprise * variance)
+        return _expected(option) + float(weights @ self._errors), math.sqrt(self._surprise * variance)
+
+
+def _expected(option: Option) -> float:
+    return _REMAT_ERROR if option.plan.remat else 0.0
 
 
 def _doubtful(option: Option) -> float:
@@ -88,6 +97,7 @@ def _doubtful(option: Option) -> float:
 def _covariance(a: Option, b: Option) -> float:
     in_size = abs(math.log(_doubtful(a) / _doubtful(b)))
     in_kind = _PER_TRAIT * len(_traits(a.plan) ^ _traits(b.plan)) + _PER_SETTING * (a.plan != b.plan)
+    in_kind += _PER_SPLIT * abs(math.log(a.plan.microbatches / b.plan.microbatches))
     scale = math.prod(_SHARDED if option.devices > 1 else 1 for option in (a, b))
     return scale * (_SHARED**2 + _ALIKE**2 * math.exp(-in_kind)) * math.exp(-_PER_SIZE * in_size)
 

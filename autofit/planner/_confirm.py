@@ -18,15 +18,17 @@ from autofit.planner._step import TargetedStep
 from autofit.rewrite import TECHNIQUES, Plan, Stage, in_use
 
 # The price of each of the first two compiles, and the step by which those of later ones rise.
-_EARLY_PRICE, _LATE_PRICE = 0.03, 0.08
+_EARLY_PRICE, _LATE_PRICE = 0.03, 0.06
 # What a miss adds to that: with a fit in hand, at the first compile, and when it leads to a late one.
 _MISS_IN_HAND, _FIRST_MISS, _LATE_MISS = 0.005, 0.03, 0.1
 # The options are extended in the room that a plan fits with these chances, in the same three cases.
-_EVEN, _LIKELY, _SAFE = 0.45, 0.7, 0.87
+_EVEN, _LIKELY, _SAFE = 0.45, 0.65, 0.85
 # A glance at the room for this chance shows whether a far faster plan is just out of reach.
 _LONG_SHOT = 0.2
 # A plan with less of a chance is compiled only as a last resort.
 _POSSIBLE = 0.01
+# A step that fits is left as it is, so from this chance it is compiled first, whatever else may be faster.
+_UNTOUCHED = 0.025
 # Past this many compiles, the estimates are of no use for this step.
 _MOST_COMPILES = 8
 # How many other plans are timed against the one that the estimates chose.
@@ -108,7 +110,7 @@ def _worth_compiling(step: TargetedStep, options: Options, prober: Prober, in_ha
     def to_beat() -> float:
         return min(in_hand, *map(worth, options.known.values()))
 
-    if worth(options.base) < math.inf:
+    if worth(options.base) < math.inf and prober.calibration.chance(options.base, prober.budget) > _UNTOUCHED:
         return options.base
     options.fastest(prober.room(step, aim), in_hand / markup(aim))
     options.any_within(prober.room(step, _LONG_SHOT), to_beat() / markup(_LONG_SHOT))

@@ -224,7 +224,7 @@ class _Walk:
         start = self._mildest(parent, technique, series)
         child, result = visit(start)
         # One that saves nothing by itself must first show that it helps the later techniques.
-        saves_nothing = _PROGRESS * child.bytes > parent.bytes and not self._fits(parent)
+        saves_nothing = parent.bytes / _PROGRESS < child.bytes < math.inf and not self._fits(parent)
         if saves_nothing and not self._improves(result, self.completed(parent, later)):
             return
         for index in range(start + series.stride, len(series.settings), series.stride):

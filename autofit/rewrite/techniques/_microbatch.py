@@ -8,8 +8,8 @@ from typing import Any
 from autofit._base.errors import CannotSplitError
 from autofit.graph import Graph, Program, meshes, remembered
 from autofit.rewrite._broadcasts import sink_broadcasts
-from autofit.rewrite._plan import Plan
-from autofit.rewrite._technique import Estimator, Series, Stage, Technique, register
+from autofit.rewrite._plan import Plan, without
+from autofit.rewrite._technique import TECHNIQUES, Estimator, Series, Stage, Technique, register
 from autofit.rewrite.layerwise import accumulated_in_place
 from autofit.rewrite.split import Splitter, with_independent_rows
 
@@ -30,12 +30,12 @@ class Microbatch(Technique):
         return f"{plan.microbatches} microbatches" + (" of independent rows" if plan.independent_rows else "")
 
     def options(self, plan: Plan, estimator: Estimator) -> Iterable[Series]:
-        counts, working = _slice_counts(_most_slices(estimator)[0]), estimator.estimate(plan).working
+        counts, working = _slice_counts(_most_slices(plan, estimator)[0]), estimator.estimate(plan).working
         settings = [{"microbatches": count, **estimator.given} for count in counts]
         return [Series(settings, [working / count for count in counts])]
 
     def obstacle(self, estimator: Estimator) -> str:
-        if refusal := _most_slices(estimator)[1]:
+        if refusal := _most_slices(Plan(), estimator)[1]:
             return refusal.split(". Use remat")[0]
         for chooser in _splitter(estimator.program(Plan()), Plan(**estimator.given)).choosers:
             with contextlib.suppress(CannotSplitError):
@@ -60,10 +60,11 @@ def _shared_splitter(
     return Splitter(graph, meshes, batch_axes)
 
 
-def _most_slices(estimator: Estimator) -> tuple[int, str]:
+def _most_slices(plan: Plan, estimator: Estimator) -> tuple[int, str]:
     """How finely the batch can be split, and why not, if it cannot be."""
+    earlier = without(plan, (t for t in TECHNIQUES if t.stage >= Stage.MICROBATCHES))
     try:
-        return _splitter(estimator.program(Plan()), Plan(**estimator.given)).rows(), ""
+        return _splitter(estimator.program(earlier), Plan(**estimator.given)).rows(), ""
     except CannotSplitError as error:
         return 1, str(error)
 
