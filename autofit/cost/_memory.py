@@ -80,6 +80,8 @@ def profile(
         reusable = reads if node.op in _IN_PLACE else ()
         if node.op not in LIGHT:
             inner[i] = max((inside.peak for inside in body_profiles(node, traits)), default=0)
+        if node.op == "shard_map" and node.bodies:
+            inner[i] = _beside_results(node, results, traits)
         if node.bodies:
             reusable = fusion.reads(regions.rule(node).carried(node))
             # An input that a loop both updates and reads as it was must be copied.
@@ -120,6 +122,19 @@ def _results(graph: Graph, fusion: Fusion) -> set[Var]:
         carry = (node.inputs[i] for i in regions.rule(node).carry(node))
         results.update(v for v, end in zip(carry, node.outputs) if end in results and v in looped)
     return results
+
+
+def _beside_results(node: Node, uncounted: Collection[Var], traits: Traits) -> int:
+    """What a `shard_map` needs beyond its results. XLA inlines it, so each takes no memory until made."""
+    (inside,), made_at = (
+        body_profiles(node, traits),
+        {v: i for i, n in enumerate(node.body.nodes) for v in n.outputs},
+    )
+    made = np.zeros_like(inside.live)
+    for outer, v in zip(node.outputs, node.body.outputs):
+        if outer not in uncounted and v in made_at:
+            made[made_at[v]] += stored_bytes(v, traits)
+    return int((inside.live + np.cumsum(made)).max(initial=0) - made.sum())
 
 
 def _also_read(node: Node) -> set[Var]:

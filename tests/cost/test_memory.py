@@ -54,3 +54,14 @@ def test_equal_slices_are_one_buffer():
     size = 16 * 8 * 4
     assert live_at_products(products(0)) == [size, size, size]
     assert live_at_products(products(1)) == [size, 0, size]
+
+
+def test_the_results_of_a_shard_map_take_no_memory_until_they_are_made():
+    def peak(around):
+        def body(x):
+            return jnp.outer(jnp.tanh(x @ x.T) @ x[:, 0], x[0]) @ x.T
+
+        return cost.REFERENCE.profile(graph.trace(lambda x: around(body)(x) @ x, floats(256, 8))).peak
+
+    mesh, whole = jax.make_mesh((1,), ("d",), axis_types=(AxisType.Auto,)), PartitionSpec()
+    assert peak(jax.shard_map(mesh=mesh, in_specs=whole, out_specs=whole)) == peak(lambda body: body)
