@@ -18,7 +18,7 @@ from autofit.graph import Graph, Node, Var, kinds, remembered, single_copies, ti
 
 # What keeping one byte is worth, in the time that it takes to read one from memory: from "repeat only what
 # fuses" to "keep nothing that can be repeated".
-_PRICES = (2, 4, 8, 16, 40, 200, math.inf)
+_PRICES = (2, 4, 8, 16, 40, 200, 10_000, math.inf)
 # An infinite price stands for this multiple of a block's own time per byte, so that time still breaks ties.
 _DEAR = 1e3
 # The maximum flow takes 32-bit integers. A capacity is at most twice this.

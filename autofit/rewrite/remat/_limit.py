@@ -30,6 +30,8 @@ _MOST_PASSES, _MOST_SCHEDULES = 12, 5
 _MINOR_STACK, _MINOR_BODY, _MINOR_PASS = 1 / 20, 1 / 10, 1 / 4
 # A node counts as being at the peak from this share of it.
 _NEAR_PEAK = 0.9
+# Up to this share of what a loop stacks, its largest values are also tried at this many times their price.
+_MOST_OF_KEPT, _TOO_DEAR = 0.8, 10
 # A schedule's table spans the limit and the fullest block by these factors, and at most the peak by this.
 _TABLE_OVER_LIMIT, _TABLE_OVER_BLOCK, _TABLE_OVER_PEAK = 1.1, 1.5, 4
 
@@ -120,10 +122,27 @@ def _with_bodies_moved(graph: Graph, cost: CostModel) -> Iterator[Graph]:
     def choose(problem: Problem, _: object) -> frozenset[int]:
         return cuts.setdefault(problem, min_cut(problem, price))
 
+    def choose_smaller(problem: Problem, nodes: object) -> frozenset[int]:
+        return min_cut(_without_largest(problem, choose(problem, nodes)), price)
+
     for i, price in enumerate(prices(cost.rates.bandwidth)):
         if i == 0 or any(min_cut(problem, price) != cut for problem, cut in cuts.items()):
             cuts.clear()
             yield recompute_bodies(graph, cost, choose)
+            if any(_without_largest(problem, cut) is not problem for problem, cut in cuts.items()):
+                yield recompute_bodies(graph, cost, choose_smaller)
+
+
+def _without_largest(problem: Problem, cut: frozenset[int]) -> Problem:
+    """If a few large values are most of what `cut` keeps, `problem` with those too dear to keep.
+
+    A layer's products all save the same time for each byte, so no price parts its hidden layer from the rest.
+    """
+    kept = [problem.size[v] for v in problem.kept(cut)]
+    largest = max(kept, default=0)
+    if not sum(kept) / 2 < largest * kept.count(largest) < _MOST_OF_KEPT * sum(kept):
+        return problem
+    return problem._replace(size=tuple(size * _TOO_DEAR if size >= largest else size for size in problem.size))
 
 
 def _in_bodies(graph: Graph, cost: CostModel, limit: float, variant: _Variant) -> Graph:
