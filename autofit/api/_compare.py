@@ -90,9 +90,7 @@ class _Pair:
         axes = None if plan.batch_axes else config.settings.get("batch_axes")
         self._untouched, self._planned = on_trial(step, Plan()), on_trial(step, plan, batch_axes=axes)
         self._rounding, self._tolerance = _BF16 if plan.bf16 else _EXACT
-        if (
-            plan.kernels and not plan.bf16
-        ):  # Noise shows how a 16-bit step rounds only if its inputs are such.
+        if plan.kernels and not plan.bf16:
             self._tolerance = _KERNEL_TOLERANCE
         self._config, self._plan, self._batch_size = config, plan, batch_size
 

@@ -11,11 +11,11 @@ from programs._narrow import METRICS, NARROW
 from programs._nests import NESTS
 from programs._program import SHAPES, WEIGHTS, Layer, Program
 from programs._smooth import SMOOTH
-from programs._wide import WIDE_LAYERS
+from programs._wide import ATTENTIONS, WIDE_LAYERS
 
 _REMATS = (0.8, 0.5, 0.25, "max", "max", "max", "blocks", "elementwise")
 _REMATS += ("dots_saveable", "dots_with_no_batch_dims_saveable", "everything_saveable")
-_TILED_SHARE, _STATEFUL_SHARE = 0.2, 0.25
+_TILED_SHARE, _STATEFUL_SHARE, _FUSED_SHARE = 0.2, 0.25, 0.12
 _RESIDUALS = ("all", "products", "inputs")
 # What may not go inside what: a third derivative is slow to compile, and long loops of much work to run.
 # JAX has no second derivative for pooling.
@@ -62,14 +62,25 @@ def _plan(rng):
             return plan
 
 
-def _with_tiles(rng, program, plans):
-    """A wide layer takes the last one's place, at times inside a loop or branch, and the plans tile it."""
-    layer = Layer(rng.choice([*WIDE_LAYERS, "attention", "wide hidden"]), rng.randrange(WEIGHTS))
+def _ending_in(rng, program, names):
+    """One of these layers takes the last one's place, at times inside a loop or branch."""
+    layer = Layer(rng.choice(names), rng.randrange(WEIGHTS))
     if rng.random() < 0.4:
         excluded = {"scan time", "cast around a loop", "inner gradient"}
         layer = Layer(
             rng.choice([name for name in NESTS if name not in excluded]), rng.randrange(16), (layer,)
         )
+    return program._replace(layers=(*program.layers[:-1], layer))
+
+
+def _with_kernels(rng, program, plans):
+    """Attention or a look-alike. The programs are in float32, so fusing it takes bf16."""
+    plans = [plan.replace(kernels=True, bf16=True, microbatches=1) for plan in plans]
+    return _ending_in(rng, program, list(ATTENTIONS)), plans
+
+
+def _with_tiles(rng, program, plans):
+    program = _ending_in(rng, program, [*WIDE_LAYERS, "attention", "wide hidden"])
     plans = [
         plan.replace(
             tiles={kind: rng.choice((2, 3, 4, 16)) for kind in KINDS},
@@ -77,7 +88,7 @@ def _with_tiles(rng, program, plans):
         )
         for plan in plans
     ]
-    return program._replace(layers=(*program.layers[:-1], layer)), plans
+    return program, plans
 
 
 def _with_state(rng, program, plans):
@@ -103,4 +114,6 @@ def draw(seed: int, plans: int = 1) -> tuple[Program, list[Plan]]:
     program, drawn = _program(rng, first.microbatches > 1), [first, *(_plan(rng) for _ in range(plans - 1))]
     if rng.random() < _TILED_SHARE:
         program, drawn = _with_tiles(rng, program, drawn)
+    elif rng.random() < _FUSED_SHARE:
+        program, drawn = _with_kernels(rng, program, drawn)
     return _with_state(rng, program, drawn) if rng.random() < _STATEFUL_SHARE else (program, drawn)

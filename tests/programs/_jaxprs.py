@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from autofit.rewrite.attention import BACKWARD, FORWARD
 from programs._program import WEIGHTS
 
-CHANGES = ("split", "bf16", "remat", "tiles", "in place", "offload")
+CHANGES = ("split", "bf16", "remat", "tiles", "in place", "offload", "fused")
 _PRODUCTS = {"dot_general", "conv_general_dilated"}
 _SUMS = {"reduce_sum", "cumsum", "scatter-add", "psum", "psum_invariant"}
 _MOVING = {"reshape", "squeeze", "transpose", "broadcast_in_dim", "copy", "empty", "empty2", "concatenate"}
@@ -100,6 +101,7 @@ def changes(untouched, without_remat, rewritten, slice_rows) -> set[str]:
         _has_tiles(rewritten),
         _updates_a_stack(without_remat) and not _updates_a_stack(untouched),
         any(map(_is_on_host, (v for eqn, _ in _equations(rewritten) for v in (*eqn.invars, *eqn.outvars)))),
+        any(eqn.primitive.name == FORWARD for eqn, _ in _equations(rewritten)),
     )
     return {name for name, happened in zip(CHANGES, done, strict=True) if happened}
 
@@ -133,7 +135,7 @@ def assert_no_sum_is_narrower(untouched, rewritten):
 
 def assert_only_storage_is_narrow(jaxpr):
     """For a bf16 plan on a float32 step."""
-    for eqn, _ in _arithmetic(jaxpr):
+    for eqn in (eqn for eqn, _ in _arithmetic(jaxpr) if eqn.primitive.name not in (FORWARD, BACKWARD)):
         assert not any(map(_is_bf16, eqn.outvars)), f"{eqn.primitive} computes in bf16."
         if eqn.primitive.name in _PRODUCTS and eqn.params["precision"] is not None:
             assert not any(map(_is_bf16, eqn.invars)), "A product with its own precision has bf16 operands."

@@ -1,7 +1,10 @@
 """Layers whose inside is far wider than their rows, for plans with tiles."""
 
+import math
+
 import jax
 import jax.numpy as jnp
+from attentions import HEADS, LENGTH, LOOK_ALIKES, WAYS, example_ids
 from jax import lax
 
 # Masked keys are skipped from this length up.
@@ -97,4 +100,23 @@ WIDE_LAYERS = {
     "segments": _masked(_same_segment),
     "bf16 recurrence": _recurrence(jnp.bfloat16),
     "f16 recurrence": _recurrence(jnp.float16),
+}
+
+
+def _heads(attend):
+    """Attention among the entries of the first rows."""
+
+    def layer(h, w, scope):
+        shape = 2, LENGTH, HEADS, 8
+        q, k, v = (x.ravel()[: math.prod(shape)].reshape(shape) for x in (h @ w, jnp.tanh(h), h @ w.T))
+        mixed = attend(q, k, v, jnp.asarray(example_ids())).ravel()
+        return h / 2 + jnp.pad(mixed, (0, h.size - mixed.size)).reshape(h.shape)
+
+    return layer
+
+
+# For plans with kernels. A cast to eight bits makes any result jump.
+ATTENTIONS = {f"fusable {name}": _heads(attend) for name, (attend, _) in WAYS.items() if "bf16" not in name}
+ATTENTIONS |= {
+    f"unfusable {name}": _heads(attend) for name, attend in LOOK_ALIKES.items() if name != "eight bits"
 }

@@ -3,6 +3,7 @@
 import functools
 import math
 
+import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,13 +20,14 @@ from attentions import (
     both_passes,
     example_ids,
     operands,
+    padded,
 )
 from helpers import assert_same, count, normal, run
 
 import autofit
 from autofit import Plan, graph
 from autofit.rewrite import attention, rewrite
-from autofit.rewrite.attention import BACKWARD, FORWARD
+from autofit.rewrite.attention import BACKWARD, FORWARD, _libraries
 
 
 def widened(args):
@@ -251,3 +253,59 @@ def test_each_library_is_given_the_right_arguments(kernel, way):
 def test_a_kernel_says_what_it_lacks(kernel, way, words):
     result = attention.fused(graph.trace(both_passes(WAYS[way][0]), *operands()), kernel, False)
     assert not attention.calls(result.graph) and words in result.refusals[0]
+
+
+def test_on_long_sequences_cudnn_takes_the_heads_in_turns(monkeypatch):
+    step, args = both_passes(WAYS["grouped"][0]), operands()
+    fused = rewrite(graph.trace(step, *args), Plan(kernels="cudnn"))
+    monkeypatch.setattr(_libraries, "_LONG", LENGTH)
+    jax.clear_caches()
+    lowered = jax.jit(lambda *flat: graph.Evaluator().graph(fused, flat)).lower(*jax.tree.leaves(args))
+    assert "stablehlo.while" in lowered.as_text()
+    assert_as_near(step, args, lowered.compile()(*jax.tree.leaves(args)))
+
+
+def test_it_is_fused_inside_a_shard_map():
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    attend = jax.shard_map(WAYS["padded"][0], mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
+    step, args = jax.jit(both_passes(attend)), operands()
+    fused = rewrite(graph.trace(step, *args), Plan(kernels=True))
+    assert count(fused, BACKWARD) == 1 and not has_scores(fused)
+    assert_as_near(step, args, autofit.apply(step, Plan(kernels=True))(*args))
+
+
+def haiku_layer(x):
+    def attend(x, ids):
+        heads = hk.MultiHeadAttention(HEADS, WIDTH, w_init=hk.initializers.VarianceScaling(), with_bias=False)
+        return heads(x, x, x, padded(ids))
+
+    model = hk.without_apply_rng(hk.transform(attend))
+    return model.apply, model.init(jax.random.key(0), x, example_ids())
+
+
+def keras_layer(x, **keywords):
+    layer = pytest.importorskip("keras").layers.MultiHeadAttention(
+        HEADS, WIDTH, use_bias=False, dtype="bfloat16"
+    )
+    layer.build(x.shape, x.shape)
+
+    def attend(weights, x, ids):
+        found, _ = layer.stateless_call(
+            weights, [], x, x, value_mask=ids > 0, use_causal_mask=True, **keywords
+        )
+        return jax.tree.leaves(found)[0]
+
+    return attend, [v.value for v in layer.trainable_variables]
+
+
+@pytest.mark.parametrize(
+    "library", [haiku_layer, keras_layer, functools.partial(keras_layer, return_attention_scores=True)]
+)
+def test_the_layers_of_other_libraries(library):
+    attend, weights = library(x := normal(2, LENGTH, 64).astype(BF16))
+    step = jax.grad(lambda *args: jnp.square(attend(*args).astype(np.float32)).sum())
+    args = weights, x, example_ids()
+    result = attention.fused(graph.trace(step, *args), "reference", False)
+    assert not result.refusals and not has_scores(result.graph)
+    assert [parts(node) for node in attention.calls(result.graph)] == [{"causal", "keys"}] * 2
+    assert_same(widened(jax.tree.leaves(jax.jit(step)(*args))), widened(run(result.graph, *args)), 3e-2)

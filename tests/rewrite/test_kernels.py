@@ -150,3 +150,13 @@ def test_bad_settings_are_named():
         Plan(kernels="cudn")
     with pytest.raises(autofit.InputError, match="kernels"):
         autofit.fit_memory(kernels="cudnn")
+
+
+def test_mosaic_compiles_with_no_card(monkeypatch):
+    needs("h100")
+    pytest.importorskip("tokamax")
+    step = jax.jit(both_passes(WAYS["packed"][0]))
+    monkeypatch.setattr(KERNELS["mosaic"], "why_missing", lambda: "")
+    lowered = autofit.apply(step, Plan(kernels="mosaic"), target="h100").lower(*shapes(8192))
+    assert "mosaic_gpu" in lowered.as_text()
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 8192**2  # No mask is dense.

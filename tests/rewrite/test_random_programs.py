@@ -53,6 +53,12 @@ def test_tiles_happen_and_keep_their_promise():
     assert outcome == Outcome(changes={"tiles"})
 
 
+@pytest.mark.parametrize("name", ["fusable packed", "unfusable dropout"])
+def test_attention_is_fused_and_its_look_alike_is_not(name):
+    (outcome,) = programs.check(Program((Layer(name),)), [Plan(bf16=True, kernels=True)])
+    assert ("fused" in outcome.changes) == name.startswith("fusable") and not outcome.excuses
+
+
 def test_a_loops_float32_sum_does_not_follow_a_cast_into_bfloat16():
     (outcome,) = programs.check(Program((Layer("bf16 recurrence"),)), [Plan(tiles={"hidden layers": 3})])
     assert "tiles" in outcome.changes and not outcome.excuses

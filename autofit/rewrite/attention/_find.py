@@ -173,7 +173,7 @@ class Attention:
 
         if self.scores not in (needed := closure(leaving, needs)):
             return
-        if stops and self._tails.keys().isdisjoint(self.inside.get(v) for v in stops[0].inputs):
+        if stops and not any(self.inside[v].width for v in stops[0].inputs if v in self.inside):
             raise NotFusedError(f"no kernel has the `{stops[0].op}` at {source_line(stops[0])}")
         if self._tails.keys().isdisjoint(needed):
             raise NotFusedError("the step keeps its weights, or a statistic of them")

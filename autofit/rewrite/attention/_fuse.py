@@ -68,27 +68,29 @@ def _is_pairwise(product: Node) -> bool:
 @remembered
 def _gathered(graph: Graph) -> Graph:
     """`graph`, where each body makes its own masks, knows its constants, and takes no value twice."""
-
-    def merged(node: Node) -> Node:
-        if node.op not in ("scan", "cond") or not node.bodies:
-            return node.map_bodies(inside)
-        rule, bodies = regions.rule(node), []
-        for body, places in zip(node.bodies, rule.operands(node)):
-            first, names, stepped = dict[Any, Var](), dict[Var, Var](), set(rule.stepped(node))
-            for v, outer in (
-                (v, node.inputs[i]) for v, i in zip(body.inputs, places) if i not in rule.carry(node)
-            ):
-                is_known = isinstance(outer, Const) and v not in stepped
-                names[v] = outer if is_known else first.setdefault((outer.identity, v in stepped), v)
-            bodies.append(inside(body.rewired(names)))
-        return node.replace(bodies=tuple(bodies))
-
-    def inside(body: Graph) -> Graph:
-        return body.with_nodes(map(merged, body.nodes))
-
     while (sunk := sink_broadcasts(graph)) is not graph:
         graph = sunk
-    return prune(inside(with_invariants_inside(graph)))
+    return prune(_merged(with_invariants_inside(graph)))
+
+
+def _merged(graph: Graph) -> Graph:
+    return graph.with_nodes(_with_operands_merged(node) if node.bodies else node for node in graph.nodes)
+
+
+def _with_operands_merged(node: Node) -> Node:
+    rule, bodies = regions.rule(node), []
+    for body, places in zip(node.bodies, rule.operands(node)):
+        first, names = dict[Any, Var](), dict[Var, Var]()
+        for v, i in zip(body.inputs, places):
+            outer, part = (
+                node.inputs[i],
+                node.params["in_specs"][i] if rule.is_manual else v in rule.stepped(node),
+            )
+            if i not in rule.carry(node):
+                is_known = isinstance(outer, Const) and not part and not rule.is_manual
+                names[v] = outer if is_known else first.setdefault((outer.identity, part), v)
+        bodies.append(_merged(body.rewired(names)))
+    return node.replace(bodies=tuple(bodies))
 
 
 def _untied(node: Node) -> list[Node]:

@@ -98,6 +98,7 @@ class Trial:
         """None for what gets random entries."""
         if not term.is_inside:
             is_flag = term.var.dtype == bool and term.op not in MOVES and term.op != "not"
+            is_flag |= not term.var.is_float and not self._index.values(term.var)
             is_bias = any(self._index.same(term.var, bias.var) for bias, _ in self._reading.biases)
             if is_flag or is_bias or term.width or self._index.constant(term.var) is not None:
                 return ()

@@ -16,6 +16,8 @@ from autofit.rewrite.attention._kernel import WIDEST_HEAD, Arrays, Call, Kernel,
 _NEEDS_MOSAIC = "Mosaic's kernel has that: pip install 'jax-autofit[kernels]'"
 # JAX's own fill for cuDNN, which fails on differences of larger ones.
 _HIDDEN = -(2.0**41)
+# From this length one head has several blocks of keys for each multiprocessor, and so fills a card alone.
+_LONG = 65_536
 
 
 class Cudnn(Kernel):
@@ -48,7 +50,29 @@ class Cudnn(Kernel):
         return compat.cudnn(*self._arguments(call))
 
     def backward(self, call: Call, output: Any, statistics: Any, cotangent: Any) -> Arrays:
-        return compat.cudnn(*self._arguments(call), (statistics, output, cotangent), call.gives_bias)
+        (*arrays, bias), scale, is_causal, window = self._arguments(call)
+        settings, saved = (scale, is_causal, window), (statistics, output, cotangent)
+        if (turns := self._turns(call)) == 1:
+            return compat.cudnn([*arrays, bias], *settings, saved, call.gives_bias)
+
+        def turn(index: Any, gradients: Arrays) -> Arrays:
+            def part(x: Any, axis: int = 2) -> Any:
+                return lax.dynamic_slice_in_dim(
+                    x, index * (x.shape[axis] // turns), x.shape[axis] // turns, axis
+                )
+
+            own = part(statistics, 1), part(output), part(cotangent)
+            found = compat.cudnn([*map(part, arrays), bias], *settings, own)
+            return [
+                lax.dynamic_update_slice_in_dim(g, x, index * x.shape[2], 2) for g, x in zip(gradients, found)
+            ]
+
+        return lax.fori_loop(0, turns, turn, list(map(jnp.zeros_like, arrays)))
+
+    def _turns(self, call: Call) -> int:
+        """The backward workspace is four times the queries, so on long sequences key heads take turns."""
+        is_shared = not call.gives_bias and all(x.shape[1] == 1 for x in call.extras)
+        return call.key.shape[2] if is_shared and min(call.shape[2:]) >= _LONG else 1
 
     def why_not(self, call: Call, capability: int | None = None) -> str:
         width, widest = call.query.shape[3], WIDEST_HEAD if capability in (None, 9) else 128
@@ -76,7 +100,11 @@ class Cudnn(Kernel):
 
     def workspace(self, call: Call, backward: bool) -> int:
         params = {"layout": 0, "variadic_args": (True, call.gives_bias)}
-        return compat.cudnn_workspace([call.query, call.key], params, backward)
+        size = compat.cudnn_workspace([call.query, call.key], params, backward)
+        if not backward or (turns := self._turns(call)) == 1:
+            return size
+        # A turn copies its part of the query, the output, the key and the value, and of their cotangents.
+        return (size + 2 * 4 * (math.prod(call.query.shape) + math.prod(call.key.shape))) // turns
 
 
 class Mosaic(Kernel):

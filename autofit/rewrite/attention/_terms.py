@@ -41,6 +41,7 @@ ARITHMETIC: Mapping[str, Callable[..., Any]] = {
 # A value that can be more numbers than this is not a mask.
 _FEW = 4
 _BF16_MANTISSA = 7
+_EXACT = 2**53  # Whole numbers below this are exact in a float.
 
 
 class NotFusedError(Exception):
@@ -161,7 +162,7 @@ class Index:
         if not (v.is_float or np.dtype(v.dtype).kind in "biu"):
             return ()
         if v.elements == 1 and (value := known_value(self.source(v))) is not None:
-            return [float(value.item())]
+            return [float(value.item())] if v.is_float or abs(int(value.item())) < _EXACT else ()
         if (
             (node := self.makers.get(self.source(v)))
             and node.op in ARITHMETIC

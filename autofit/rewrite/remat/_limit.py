@@ -142,7 +142,9 @@ def _without_largest(problem: Problem, cut: frozenset[int]) -> Problem:
     largest = max(kept, default=0)
     if not sum(kept) / 2 < largest * kept.count(largest) < _MOST_OF_KEPT * sum(kept):
         return problem
-    return problem._replace(size=tuple(size * _TOO_DEAR if size >= largest else size for size in problem.size))
+    return problem._replace(
+        size=tuple(size * _TOO_DEAR if size >= largest else size for size in problem.size)
+    )
 
 
 def _in_bodies(graph: Graph, cost: CostModel, limit: float, variant: _Variant) -> Graph:

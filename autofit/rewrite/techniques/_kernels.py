@@ -14,6 +14,10 @@ from autofit.rewrite.tiles import ATTENTION, counts_for, wide_values
 _REFERENCE = "reference"
 # A slower kernel is worth offering if it needs under this share of the faster one's workspace.
 _LEANER = 0.25
+_DENSE = (
+    "cuDNN reads padding and segment ids as a dense bias, which grows with the square of the length. "
+    "Mosaic's kernel needs none: pip install 'jax-autofit[kernels]'"
+)
 
 
 @register
@@ -60,7 +64,14 @@ class Kernels(Technique):
         return attention.with_shardings(graph)
 
     def note(self, plan: Plan, estimator: Estimator) -> str:
-        return " ".join(f"{why}." for why in _refusals(kernel_of(plan), plan, estimator))
+        notes, nodes = (
+            list(_refusals(kernel_of(plan), plan, estimator)),
+            attention.calls(estimator.program(plan).graph),
+        )
+        is_dense = plan.kernels == "cudnn" and any(attention.priced(node).mask_bytes for node in nodes)
+        if is_dense and KERNELS["mosaic"].why_missing():
+            notes.append(_DENSE)
+        return " ".join(f"{note}." for note in notes)
 
     def obstacle(self, estimator: Estimator) -> str:
         """What keeps even the most able of the target's kernels from the step's attention."""
