@@ -11,6 +11,7 @@ from helpers import needs
 import autofit
 from autofit import Plan, graph, targets
 from autofit.cost import CostModel
+from autofit.cost._kernels import attention_call
 from autofit.planner._costing import Costing
 from autofit.rewrite import Rewriter, attention, in_use, rewrite
 from autofit.rewrite.attention import KERNELS, _device
@@ -160,3 +161,13 @@ def test_mosaic_compiles_with_no_card(monkeypatch):
     lowered = autofit.apply(step, Plan(kernels="mosaic"), target="h100").lower(*shapes(8192))
     assert "mosaic_gpu" in lowered.as_text()
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 8192**2  # No mask is dense.
+
+
+def test_only_a_sharded_batch_divides_a_kernels_time():
+    fused = rewrite(graph.trace(both_passes(WAYS["causal"][0]), *operands()), Plan(kernels="cudnn"))
+
+    def heads_on_a_device(dim):
+        placed = graph.place(fused, [(graph.MeshAxis("x", dim - 4, 2),)] * 4)
+        return attention_call(attention.calls(placed)[0]).heads
+
+    assert (heads_on_a_device(0), heads_on_a_device(1)) == (4, 8)

@@ -99,6 +99,13 @@ def _lower(op: str, ctx: Any, *operands: Any, **params: Any) -> Any:
         return mlir.lower_fun(functools.partial(_run, op, platform))(ctx, *operands, **params)
 
 
+def _spread(node: Node) -> list[dict[Any, int]]:
+    """The mesh axes that divide its batch, and its heads. Along any other, every device runs all of it."""
+    query, key = node.inputs[:2]
+    found = ((query.sharded_over(dim), key.shape[dim]) for dim in (0, 2))
+    return [sizes if length % math.prod(sizes.values()) == 0 else {} for sizes, length in found]
+
+
 def with_shardings(graph: Graph) -> Graph:
     """No partitioner can see into a kernel, so each call is told how its batch and its heads are spread."""
     named = [s.mesh for node in graph.walk() for s in named_shardings(node) if s is not None]
@@ -107,14 +114,11 @@ def with_shardings(graph: Graph) -> Graph:
     def told(node: Node) -> list[Node]:
         if node.op not in (FORWARD, BACKWARD):
             return [node]
-        query, key = node.inputs[:2]
+        query = node.inputs[0]
         mesh = next((mesh for mesh in (query.aval.sharding.mesh, *named, *typed) if not mesh.empty), None)
         if mesh is None or mesh.are_all_axes_manual or mesh.size == 1:
             return [node]
-        spread = [query.sharded_over(dim) for dim in (0, 2)]
-        spec = [
-            tuple(s) if s and n % math.prod(s.values()) == 0 else None for s, n in zip(spread, key.shape[::2])
-        ]
+        spec = [tuple(each) or None for each in _spread(node)]
         return [node.replace(params={**node.params, "sharding": NamedSharding(mesh, PartitionSpec(*spec))})]
 
     return graph.expanded(told)
@@ -140,16 +144,22 @@ def priced(node: Node) -> cost.AttentionCall:
         node.op == BACKWARD,
     )
     (batch, heads, queries, keys), kernel = call.shape, KERNELS[name]
+    values, shares = (
+        (*node.inputs, *node.outputs),
+        math.prod(n for sizes in _spread(node) for n in sizes.values()),
+    )
+    repeats = max(v.shards for v in values) // shares
+    gathered = sum(v.total_bytes for v in values) if repeats > 1 else 0
     return cost.AttentionCall(
         "cudnn" if name == "reference" else name,
-        batch * heads,
+        repeats * batch * heads,
         queries,
         keys,
         max(call.query.shape[3], call.value.shape[3]),
         *kernel.skips(call, backward),
         backward,
         sum(math.prod(x.shape[2:]) * x.dtype.itemsize for x in kernel.dense(call)),
-        rows.workspace(kernel, call, backward),
+        repeats * (rows.workspace(kernel, call, backward) + gathered),
     )
 
 
