@@ -12,6 +12,7 @@ This is a rollout (Bertsekas, Tsitsiklis and Wu, 1997), so its cost is the sum o
 their product. It can miss a plan whose neighbours are all worse. What any walk estimated stays known.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -181,21 +182,29 @@ class _Walk:
         if not techniques or self._is_hopeless(option, techniques):
             return option
         technique, *later = techniques
-        if not (offered := self._options.series(technique, option)):
-            return self.completed(option, later)
-        if self._helped.get(technique) is False and self._fits(without := self.completed(option, later)):
-            return without
-        index = self._mildest(option, technique, offered[0])
-        child = self._options.extended(option, technique, offered[0], index)
-        if child.bytes == math.inf or child.is_like(option):
-            return self.completed(option, later)
+        without = functools.cache(lambda: self.completed(option, later))
+        if self._helped.get(technique) is False and self._fits(without()):
+            return without()
+        if (child := self._first_try(option, technique)) is None:
+            return without()
         result = self.completed(child, later)
-        # What is too large with the technique would be larger without it.
+        # What is too large with the technique would be larger without it, and only perhaps faster.
         is_settled = self._helped.get(technique) if self._fits(result) else not self._is_hopeless(result, [])
-        without = option if is_settled else self.completed(option, later)
-        if later and not self._fits(option) and self._fits(without):
-            self._helped[technique] = self.rank(result) < self.rank(without)
-        return min(without, result, key=self.rank)
+        if is_settled:
+            return min(option, result, key=self.rank)
+        if later and not self._fits(option) and self._fits(without()):
+            self._helped[technique] = self.rank(result) < self.rank(without())
+        return min(without(), result, key=self.rank)
+
+    def _first_try(self, parent: Option, technique: Technique) -> Option | None:
+        """The mildest setting that fits, in the likeliest series. None if it changes nothing."""
+        for series in self._options.series(technique, parent)[:1]:
+            child = self._options.extended(
+                parent, technique, series, self._mildest(parent, technique, series)
+            )
+            if child.bytes < math.inf and not child.is_like(parent):
+                return child
+        return None
 
     def rank(self, option: Option) -> tuple[bool, bool, float]:
         """The fastest that fits comes first, and then the smallest."""
@@ -238,9 +247,8 @@ class _Walk:
         stride = series.stride if later else 1  # With no technique to follow, only a near one could fit.
         for index in range(start - stride, -1, -stride):
             before, (child, result) = result, visit(index)
-            if not self._improves(result, before) and not (
-                later and self._is_worth_relaxing(parent, child, result)
-            ):
+            may_gain = later and self._is_worth_relaxing(parent, child, result)
+            if not may_gain and not self._improves(result, before):
                 break
 
     def _is_worth_relaxing(self, parent: Option, child: Option, result: Option) -> bool:
@@ -263,8 +271,10 @@ class _Walk:
             if not self._fits(child(last)):
                 return last
             return next(index for index in range(last + 1) if self._fits(child(index)))
-        room = self._room(parent.plan.replace(**series.settings[last]))
-        index = first_within(room)
+        index = 0
+        for _ in range(2):  # The room depends a little on the setting.
+            room = self._room(parent.plan.replace(**series.settings[index]))
+            index = first_within(room)
         while series.stride == 1 and index < last and not self._fits(child(index)):
             aim = series.aims[index] - (child(index).working - room)
             leaner = max(first_within(aim), index + 1)
