@@ -23,6 +23,7 @@ class AttentionCall(NamedTuple):
       window: The most keys that a query sees.
       mask_bytes: The size of one head's dense mask or bias, which skips nothing. Each head reads it anew.
       workspace: An estimate of the bytes that it takes besides its operands and results.
+      moved_bytes: What is read and written around the kernel, for each head.
     """
 
     kernel: str
@@ -35,6 +36,7 @@ class AttentionCall(NamedTuple):
     backward: bool = False
     mask_bytes: float = 0
     workspace: int = 0
+    moved_bytes: float = 0
 
     @property
     def keys_seen(self) -> float:
@@ -81,8 +83,9 @@ def attention_call(node: Node) -> AttentionCall:
 
 def attention_seconds(call: AttentionCall, peak: float, bandwidth: float, efficiency: Efficiency) -> float:
     """On a device with these nominal rates, which behaves like the nearest that was measured."""
+    around = call.heads * call.moved_bytes / (efficiency.bandwidth * bandwidth)
     if not efficiency.measured_attention:
-        return call.flops / peak
+        return around + call.flops / peak
     device = min(efficiency.measured_attention, key=lambda device: abs(math.log(device.peak / peak)))
     keys = call.keys_seen + (device.edge_keys if call.keys_seen < call.keys else 0)
     per_query = keys * max(call.width, device.narrowest) + device.start_keys * call.width
@@ -90,7 +93,7 @@ def attention_seconds(call: AttentionCall, peak: float, bandwidth: float, effici
     kernel = ATTENTION_KERNELS[call.kernel]
     backward = kernel.backward if call.width <= WIDEST_PLAIN_HEAD else kernel.wide_backward
     reading = call.heads * call.mask_bytes * (keys / call.keys) / (efficiency.bandwidth * bandwidth)
-    return max(forward * (backward if call.backward else kernel.forward), reading)
+    return around + max(forward * (backward if call.backward else kernel.forward), reading)
 
 
 def kernel_flops(node: Node) -> float:

@@ -68,6 +68,34 @@ def test_attention_is_fused_however_it_is_written(name):
     assert_as_near(both_passes(attend), args, run(result.graph, *args))
 
 
+@pytest.mark.parametrize("way", ["jax.nn", "capped", "zeroed"])
+def test_offsets_and_peaked_weights_stay_as_near(way):
+    ((query, key, value, cotangent), ids), step = operands(128, 32), jax.jit(both_passes(WAYS[way][0]))
+    fused = autofit.apply(step, Plan(kernels=True))
+    for spread, *offsets in [(4, 0, 0), (1, 1, 1), (1, 4, 4), (1, 4, 0), (3, 1, 4)]:
+        moved = [
+            x + offset * normal(HEADS, 32, seed=offset + i)
+            for i, (x, offset) in enumerate(zip((key, value), offsets))
+        ]
+        args = [x.astype(BF16) for x in (spread * query, *moved, cotangent)], ids
+        assert_as_near(step, args, fused(*args))
+    assert not np.array_equal(fused(*args)[1], step(*args)[1])
+
+
+@pytest.mark.parametrize(("way", "offset"), [("padded", 4), ("packed", 0)])
+def test_huge_values_that_are_hidden_reach_no_other_row(way, offset):
+    """Only padding is left out of a centre. In another segment, such values rule one out."""
+    ((query, key, value, cotangent), ids), step = operands(), both_passes(WAYS[way][0])
+    is_real = (ids > 0)[..., None, None]
+    key, value = (np.where(is_real, x + offset, 1e4) for x in (key, value))
+    args = [x.astype(BF16) for x in (query, key, value, cotangent * is_real)], ids
+
+    def real_rows(step):
+        return lambda *args: [x * is_real for x in step(*args)]
+
+    assert_as_near(real_rows(step), args, real_rows(autofit.apply(jax.jit(step), Plan(kernels=True)))(*args))
+
+
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_what_only_looks_like_attention_is_left_with_a_reason(name):
     traced = graph.trace(both_passes(LOOK_ALIKES[name]), *operands())

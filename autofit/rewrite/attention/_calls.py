@@ -1,8 +1,9 @@
 """The two passes as primitives, so that each is one plain node to every other rewrite.
 
-    output, statistics = fused_attention(query, key, value, *extras)
-    gradients = fused_attention_backward(query, key, value, *extras, output, statistics, cotangent)
+    output, statistics, centre = fused_attention(query, key, value, *extras)
+    gradients = fused_attention_backward(query, key, value, *extras, output, statistics, centre, cotangent)
 
+Attention's result is `uncentred` from the first three. See `_centres.py`.
 The kernel's library is called only when one is lowered. It then sees each device's own rows and heads.
 """
 
@@ -27,7 +28,7 @@ from autofit.rewrite.attention._libraries import KERNELS
 
 FORWARD, BACKWARD = "fused_attention", "fused_attention_backward"
 forward_p, backward_p = core.Primitive(FORWARD), core.Primitive(BACKWARD)
-_SAVED = 3  # The operands that the backward pass takes beyond the forward pass's.
+_SAVED = 4  # The operands that the backward pass takes beyond the forward pass's.
 
 
 def calls(graph: Graph) -> list[Node]:
@@ -39,11 +40,17 @@ def call_of(op: str, operands: Sequence[Any], params: Mapping[str, Any]) -> Call
     return Call(params["formula"], query, key, value, extras, params.get("gives_bias", False))
 
 
+def uncentred(output: Any, statistics: Any, centre: Any) -> Any:
+    return output + centre[:, None]
+
+
 def _head_dims(op: str, call: Call) -> tuple[list[int], list[int]]:
     """Where the heads lie in each operand and result. The batch is always first."""
     operands = [2, 2, 2, *[1] * len(call.extras)]
     return (
-        (operands, [2, 1]) if op == FORWARD else ([*operands, 2, 1, 2], [2, 2, 2, 1][: 3 + call.gives_bias])
+        (operands, [2, 1, 1])
+        if op == FORWARD
+        else ([*operands, 2, 1, 1, 2], [2, 2, 2, 1][: 3 + call.gives_bias])
     )
 
 
@@ -61,6 +68,7 @@ def _types(op: str, *operands: Any, **params: Any) -> list[Any]:
         return [
             query.update(shape=(*query.shape[:3], call.value.shape[3])),
             by_head(call.shape[:3], np.float32),
+            by_head((*call.shape[:2], call.value.shape[3]), query.dtype),
         ]
     return [*call[1:4], *(by_head(call.shape, x.dtype) for x in call.extras[: call.gives_bias])]
 
@@ -160,6 +168,7 @@ def priced(node: Node) -> cost.AttentionCall:
         backward,
         sum(math.prod(x.shape[2:]) * x.dtype.itemsize for x in kernel.dense(call)),
         repeats * (rows.workspace(kernel, call, backward) + gathered),
+        moved_bytes=rows.moved_bytes(kernel, call, backward) / (batch * heads),
     )
 
 

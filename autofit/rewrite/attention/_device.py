@@ -16,7 +16,7 @@ import numpy as np
 
 from autofit import _compat as compat
 from autofit.graph import Node
-from autofit.rewrite.attention._calls import backward_p, call_of, forward_p
+from autofit.rewrite.attention._calls import backward_p, call_of, forward_p, uncentred
 from autofit.rewrite.attention._formula import Formula
 from autofit.targets import Target
 
@@ -24,6 +24,8 @@ from autofit.targets import Target
 _LENGTH, _BLOCK = 384, 128
 _RESULTS = "output", "queries' gradient", "keys' gradient", "values' gradient", "bias's gradient"
 _MOST_FURTHER = 2
+# The scores' standard deviation, and the keys' and the values' offsets: even weights, then peaked ones.
+_DRAWS = (1, 0, 0), (3, 1, 4)
 
 
 def why_failed(node: Node, target: Target) -> str:
@@ -50,14 +52,20 @@ def why_failed(node: Node, target: Target) -> str:
 def _tested(kernel: str, formula: Formula, types: Sequence[Any], gives_bias: bool, device: Any) -> str:
     random, count = np.random.default_rng(0), 3 + gives_bias
     (shape, dtype), width = types[0], types[2][0][3]
-    query = (random.normal(size=shape) / formula.scale / math.sqrt(shape[3])).astype(dtype)
-    operands = [query, *(_drawn(random, *each) for each in types[1:])]
-    cotangent = _drawn(random, (*shape[:3], width), dtype)
+
+    def arguments(spread: float, *offsets: float) -> list[np.ndarray]:
+        query = random.normal(size=shape) * spread / formula.scale / math.sqrt(shape[3])
+        others = (
+            random.normal(offset * random.normal(size=each[2:]), size=each)
+            for offset, (each, _) in zip(offsets, types[1:3])
+        )
+        arrays = random.normal(size=(*shape[:3], width)), query, *others
+        return [*(x.astype(dtype) for x in arrays), *(_drawn(random, *each) for each in types[3:])]
 
     def in_kernel(cotangent: Any, *xs: Any) -> Sequence[Any]:
         saved = forward_p.bind(*xs, kernel=kernel, formula=formula)
         found = backward_p.bind(*xs, *saved, cotangent, kernel=kernel, formula=formula, gives_bias=gives_bias)
-        return saved[0], *found
+        return uncentred(*saved), *found
 
     def plainly(dtype: Any, cotangent: Any, *xs: Any) -> Sequence[Any]:
         varied = [x.astype(dtype) for x in xs[:3]]
@@ -72,11 +80,13 @@ def _tested(kernel: str, formula: Formula, types: Sequence[Any], gives_bias: boo
     ways = in_kernel, functools.partial(plainly, dtype), functools.partial(plainly, np.float32)
     try:
         with compat.eagerly(), jax.set_mesh(None):
-            arguments = jax.device_put([cotangent, *operands], device)
-            results = [[np.asarray(x, np.float64) for x in jax.jit(way)(*arguments)] for way in ways]
+            draws = jax.device_put([arguments(*draw) for draw in _DRAWS], device)
+            results = [
+                [np.asarray(x, np.float64) for xs in draws for x in run(*xs)] for run in map(jax.jit, ways)
+            ]
     except Exception as error:  # A library may raise anything, and the step can do without it.
         return f"it did not run: {str(error).strip().partition(chr(10))[0] or type(error).__name__}"
-    for name, found, plain, exact in zip(_RESULTS, *results):
+    for name, found, plain, exact in zip(_RESULTS[: 1 + count] * len(_DRAWS), *results):
         known = np.isfinite(exact)
         distance, usual = (np.linalg.norm((x - exact)[known]) for x in (found, plain))
         least = float(jnp.finfo(dtype).eps) / 8 * np.linalg.norm(exact[known])  # About one rounding.

@@ -14,7 +14,7 @@ from autofit.rewrite.attention._identity import BIAS, KEY, OUTPUT, QUERY, VALUE,
 from autofit.rewrite.attention._reading import Reading
 from autofit.rewrite.attention._terms import MOVES, Atom, Index, NotFusedError, Term, only_rounds
 
-# `kept_scores(scores, value, output, statistics)` is `scores`. Whatever moves it brings the others along.
+# `kept_scores(scores, value, *saved)` is `scores`. Whatever moves it brings the others along.
 KEPT = "kept_scores"
 # A random test proves an identity only for smooth operations, and for those whose kinks it cannot miss.
 _SMOOTH = MOVES | {

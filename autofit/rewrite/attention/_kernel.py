@@ -121,7 +121,10 @@ class Reference(Kernel):
 
     def forward(self, call: Call) -> Arrays:
         logits, _ = self._logits(call)
-        return over_keys(jax.nn.softmax(logits), call.value), jax.nn.logsumexp(logits, 3)
+        largest = logits.max(3, keepdims=True)
+        weights = jnp.exp(logits - jnp.where(largest == -jnp.inf, 0, largest))
+        total = weights.sum(3)
+        return over_keys(weights, call.value) / total.mT[..., None], largest[..., 0] + jnp.log(total)
 
     def backward(self, call: Call, output: Any, statistics: Any, cotangent: Any) -> Arrays:
         (logits, slope), scale, heads = self._logits(call), call.formula.scale, call.key.shape[2]

@@ -12,7 +12,7 @@ from jax import lax
 
 from autofit import _compat as compat
 from autofit.graph import Node, Var, from_jaxpr, place
-from autofit.rewrite.attention._calls import FORWARD, backward_p, call_of, forward_p
+from autofit.rewrite.attention._calls import FORWARD, backward_p, call_of, forward_p, uncentred
 from autofit.rewrite.attention._find import KEPT, Attention
 from autofit.rewrite.attention._identity import BIAS, COTANGENT, KEY, OUTPUT, QUERY, VALUE
 from autofit.rewrite.attention._libraries import KERNELS
@@ -57,7 +57,9 @@ class Replacement:
         if why := KERNELS[kernel].why_not(call):
             raise NotFusedError(f"{KERNELS[kernel].title} {why}")
         self._saved = self._forward(operands)
-        self._name(ends, [self._saved[0]] * len(ends), self._first, found.product)
+        if ends:
+            output = self._write(uncentred, self._saved, self._first, found.product)
+            self._name(ends, output * len(ends), self._first, found.product)
         if ends := {term: name for term, name in found.ends.items() if name != OUTPUT}:
             self._backward(operands, ends)
 

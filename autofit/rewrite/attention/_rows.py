@@ -19,6 +19,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from autofit.rewrite.attention import _centres as centres
 from autofit.rewrite.attention._formula import VANISHING_FILL, WEAKEST_FILL
 from autofit.rewrite.attention._kernel import Arrays, Call, Kernel
 
@@ -30,33 +31,37 @@ _QUERIES, _COPIES = 32, 3
 
 
 def forward(kernel: Kernel, call: Call) -> Arrays:
-    output, statistics = kernel.forward(call)
+    """The output less the values' centre, the statistics, and that centre as `[batch, heads, width]`."""
+    offset, group = centres.of_values(call), call.shape[1] // call.key.shape[2]
+    output, statistics = kernel.forward(call._replace(value=call.value - offset))
+    offset = jnp.repeat(offset, group, 2)
     output = output.astype(call.query.dtype)
     if _may_be_empty(call):
         statistics = jnp.where(_may_see(call), statistics, -jnp.inf)
         if _is_closed_form(call):
             statistics = jnp.where(statistics < VANISHING_FILL, _EMPTY, statistics)
-            mean = jnp.repeat(call.value.mean(1, keepdims=True), call.shape[1] // call.key.shape[2], 2)
-            output = jnp.where(
-                _by_query(statistics == _EMPTY), 0 if call.formula.zeroes_hidden else mean, output
-            )
+            mean = jnp.repeat(call.value.mean(1, jnp.float32, keepdims=True), group, 2)
+            empty = (0 if call.formula.zeroes_hidden else mean) - offset
+            output = jnp.where(_by_query(statistics == _EMPTY), empty.astype(output.dtype), output)
     if not _needs_loop(kernel, call):
-        return output, statistics
+        return output, statistics, offset[:, 0]
 
     def redo(output: Any, start: Any, chosen: Any, operands: Arrays) -> Any:
-        plain = call.formula.plain(*operands, start=start)
+        plain = call.formula.plain(*operands, start=start) - offset
         return _updated(output, start, 1, lambda old: jnp.where(chosen, plain, old))
 
     is_right = (statistics == _EMPTY) | ((abs(statistics) < _ORDINARY) & _fills_vanish(call))
-    return _loop(call, ~is_right, redo, output), jnp.where(is_right, statistics, _REDONE)
+    return _loop(call, ~is_right, redo, output), jnp.where(is_right, statistics, _REDONE), offset[:, 0]
 
 
-def backward(kernel: Kernel, call: Call, output: Any, statistics: Any, cotangent: Any) -> Arrays:
-    usual, has_loop = (output, statistics, cotangent), _needs_loop(kernel, call)
+def backward(kernel: Kernel, call: Call, output: Any, statistics: Any, offset: Any, cotangent: Any) -> Arrays:
+    offset = offset[:, None, :: call.shape[1] // call.key.shape[2]]
+    centred, shifted = centres.with_keys_centred(call._replace(value=call.value - offset), statistics)
+    usual, has_loop = (output, shifted, cotangent), _needs_loop(kernel, call)
     if has_loop or _may_be_empty(call):
         is_mended = _by_query(statistics >= _EMPTY)
-        usual = jnp.where(is_mended, 0, output), statistics, jnp.where(is_mended, 0, cotangent)
-    gradients = list(kernel.backward(call, *usual)[: 3 + call.gives_bias])
+        usual = jnp.where(is_mended, 0, output), shifted, jnp.where(is_mended, 0, cotangent)
+    gradients = list(kernel.backward(centred, *usual)[: 3 + call.gives_bias])
     if _may_be_empty(call) and _is_closed_form(call) and not call.formula.zeroes_hidden:
         batch, keys, key_heads, width = call.value.shape
         sums = jnp.where(_by_query(statistics == _EMPTY), cotangent, 0).sum(1, jnp.float32)
@@ -83,11 +88,19 @@ def workspace(kernel: Kernel, call: Call, backward: bool) -> int:
     """An estimate of what a pass takes in all, besides its operands and results."""
     batch, heads, queries, keys = call.shape
     size = kernel.workspace(call, backward) + sum(x.size * x.dtype.itemsize for x in kernel.dense(call))
+    size += centres.copied_bytes(call, backward)
     has_loop = _needs_loop(kernel, call)
     if backward and (has_loop or _may_be_empty(call)):  # Copies of the output and its cotangent.
         size += 2 * 2 * batch * heads * queries * call.value.shape[3]
     sums = 4 * (math.prod(call.key.shape) + math.prod(call.value.shape)) if backward else 0
     return max(size, sums + _COPIES * 4 * batch * heads * _QUERIES * keys) if has_loop else size
+
+
+def moved_bytes(kernel: Kernel, call: Call, backward: bool) -> int:
+    """What a pass reads and writes outside its kernel. Mending copies the output and any cotangent."""
+    output = 2 * math.prod(call.shape[:3]) * call.value.shape[3]
+    copies = 1 + backward if _may_be_empty(call) or _needs_loop(kernel, call) else 0
+    return 2 * copies * output + centres.moved_bytes(call, backward)
 
 
 def _may_be_empty(call: Call) -> bool:
