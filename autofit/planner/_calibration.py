@@ -26,7 +26,7 @@ _SHARED, _ALIKE, _OWN = 0.06, 0.14, 0.02
 # difference in their settings, and a factor of e in working memory or in microbatches are this far.
 _PER_TRAIT, _PER_SETTING, _PER_SIZE, _PER_SPLIT = 0.2, 0.02, 0.5, 0.8
 # Values that are made again leave gaps between XLA's buffers, so the error with remat has this mean.
-_REMAT_ERROR = 0.1
+_REMAT_ERROR = 0.08
 # Where XLA's partitioner has a say, the spreads are wider by this factor.
 _SHARDED = 1.3
 # XLA's schedule can turn on a small change, so this share of plans go their own way whatever like ones did.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from autofit._base.errors import DoesNotFitError
 from autofit.planner._confirm import rivals, tune
-from autofit.planner._largest import GRAIN, Size
+from autofit.planner._largest import Size
 from autofit.planner._maximize import Maximizer
 from autofit.planner._options import Option
 from autofit.planner._prober import Prober
@@ -20,8 +20,6 @@ Timer = Callable[[Plan, int], float]
 _LIGHT_SLOWDOWN = 1.1
 # How many rows are timed.
 _MEASURED = 3
-# How finely the size of a row is found, if it is only shown.
-_ROW_GRAIN = 0.04
 
 
 @dataclasses.dataclass(eq=False)
@@ -99,7 +97,6 @@ class BatchSearch:
         """It raises the last refusal if none of `ways` fits."""
         refusals = []
         for way in ways:
-            way.maximizer.grain = GRAIN
             try:
                 probe = way.maximizer.compiled()
             except DoesNotFitError as error:
@@ -124,7 +121,7 @@ class BatchSearch:
             for base in self._placements(step, precision, every):
                 for suffix, slowdown in slowdowns.items():
                     uses = _keeps_the_batch_whole if slowdown else lambda technique: False
-                    maximizer = Maximizer(self.batch, self.prober, base, uses, slowdown, _ROW_GRAIN)
+                    maximizer = Maximizer(self.batch, self.prober, base, uses, slowdown)
                     yield _Way(maximizer, suffix, is_allowed)
 
     def _placements(self, step: TargetedStep, base: Plan, every: bool) -> list[Plan]:

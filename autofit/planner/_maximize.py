@@ -15,8 +15,8 @@ from autofit.rewrite import Plan, Technique
 
 # How finely a size is found before any plan is searched for.
 _ROUGH = 0.25
-# The leanest plan at one size serves those within this factor.
-_REACH = 1.5
+# The few leanest plans at one size serve those within this factor.
+_RIVALS, _REACH = 3, 1.5
 # The chance of a fit to aim for: at first, after one miss, and so on. With a fit in hand, a miss is cheap.
 _CHANCES, _WITH_A_FIT = (0.5, 0.55, 0.8, 0.95), 0.35
 # Plans are compared by the bytes that they keep to with this chance, which favours one that was compiled.
@@ -40,7 +40,6 @@ class Maximizer:
     base: Plan
     uses: Callable[[Technique], bool]
     slowdown: float | None
-    grain: float = GRAIN
     _searched: dict[int, list[Option]] = dataclasses.field(
         default_factory=dict
     )  # The lean options at a size.
@@ -65,22 +64,24 @@ class Maximizer:
         looks = self._looks[:] or [largest(size, roughly, budget, _ROUGH, [size.start]) or size.multiple]
         low = max((value for value, probe in self._probes.items() if probe.fits), default=0)
         high = min((value for value in self._probes if value > low), default=math.inf)
-        return largest(size, bytes_at, budget, self.grain, looks, low, high)
+        return largest(size, bytes_at, budget, GRAIN, looks, low, high)
 
     def option_at(self, value: int) -> Option:
         """The leanest plan at a size, as far as the compiles so far can tell."""
         step = self.size.step_at(value)
+        options = self._options(step)
         near = [other for other in self._searched if 1 / _REACH <= other / value <= _REACH]
         for other in sorted(near, key=lambda other: abs(other - value))[:1]:
-            option = self._options(step).estimated(self._leanest_of(self._searched[other]).plan)
-            if other == value or (option.bytes < math.inf and self._is_in_time(step, option)):
-                return option
-        options = self._options(step)
-        lean = options.leanest(self.slowdown, 1 + self.grain)
+            # One that was just in time there may be just too slow here.
+            for rival in sorted(self._searched[other], key=self._cautious_bulk)[:_RIVALS]:
+                option = options.estimated(rival.plan)
+                if option.bytes < math.inf and self._is_in_time(step, option):
+                    return option
+        lean = options.leanest(self.slowdown)
         in_time = (option for option in options.known.values() if self._is_in_time(step, option))
         unlike = {option[1:]: option for option in (*sorted(in_time, key=lambda o: -o.bulk), lean)}
         self._searched[value] = list(unlike.values())
-        return self._leanest_of(self._searched[value])
+        return min(self._searched[value], key=self._cautious_bulk)
 
     def compiled(self) -> Probe:
         """The probe of the largest size that the compiler confirms."""
@@ -115,13 +116,8 @@ class Maximizer:
     def _options(self, step: TargetedStep) -> Options:
         return step.options(self.uses, self.base)
 
-    def _leanest_of(self, options: list[Option]) -> Option:
-        def cautiously(option: Option) -> float:
-            return option._replace(
-                working=self.prober.calibration.bytes(option, _CAUTIOUS) - option.fixed
-            ).bulk
-
-        return min(options, key=cautiously)
+    def _cautious_bulk(self, option: Option) -> float:
+        return option.bulk * self.prober.calibration.bytes(option, _CAUTIOUS) / (option.bytes or 1)
 
     def _is_in_time(self, step: TargetedStep, option: Option) -> bool:
         return option.plan == self.base or step.costing.is_within(option.plan, self.slowdown)

@@ -32,8 +32,8 @@ _TIME_AGAINST_SIZE = 0.05
 # A walk goes on only for a result that is better by this factor.
 _PROGRESS = 1.005
 # Under a limit on time the leanest plan is seldom far above the least memory there is, so the room grows
-# from there by at most this factor at a time.
-_CLIMB = 1.6
+# from there by at most the first factor at a time, until the answer is known to within the second.
+_CLIMB, _RESOLUTION = 1.6, 1.025
 # Differences in memory under this share of the arguments' are not worth looking for.
 _NEGLIGIBLE = 0.003
 
@@ -105,8 +105,8 @@ class Options:
         """The first that is found within `room` and `seconds`, or else a small one, in few estimates."""
         return _Walk(self, room, seconds, takes_any=True).completed(self.base, self.techniques)
 
-    def leanest(self, slowdown: float | None = None, resolution: float = 1.025) -> Option:
-        """The smallest that takes at most `slowdown` times the untouched time, to within `resolution`."""
+    def leanest(self, slowdown: float | None = None) -> Option:
+        """The smallest that takes at most `slowdown` times the untouched time."""
         lean = _Walk(self, self.room_in(0)).rollout()
         seconds = (slowdown or math.inf) * self._costing.reference_seconds(lean.plan)
         too_little = max(lean.working, _NEGLIGIBLE * lean.fixed, 1)
@@ -114,7 +114,7 @@ class Options:
             in_time = (option for option in self.known.values() if option.seconds <= seconds)
             best = min(in_time, key=lambda option: option.bulk, default=self.base)
             enough = best.bytes - lean.fixed
-            if enough <= resolution * too_little + _NEGLIGIBLE * lean.fixed:
+            if enough <= _RESOLUTION * too_little + _NEGLIGIBLE * lean.fixed:
                 return best
             aim = min(math.sqrt(too_little * enough), _CLIMB * too_little)
             found = _Walk(self, self.room_in(lean.fixed + aim), seconds, takes_any=True).rollout()

@@ -70,7 +70,7 @@ CASES: dict[str, Callable[[], Case]] = {
     **{f"small {name}": lambda name=name: _small(name) for name in SMALL},
     "small decoder on a mesh": _data_parallel,
     "decoder": lambda: _large("decoder", 3),
-    "scanned, allow-shard": lambda: _large("scanned", 24, target=f"h100:{_DEVICES}", placement="allow-shard"),
+    "scanned, allow-shard": lambda: _large("scanned", 8, target=f"h100:{_DEVICES}", placement="allow-shard"),
     **{name: lambda name=name: _unseen(name) for name in list(UNSEEN)[-3:]},
 }
 

@@ -73,6 +73,7 @@ def test_a_graph_past_the_limit(config, command, monkeypatch):
 
 
 @pytest.mark.parametrize("flag", ["-o", "--html"])
+@pytest.mark.slow
 def test_a_users_file_is_only_overwritten_by_force(config, command, flag):
     mine = config.parent / "mine.txt"
     mine.write_text("precious")
@@ -85,6 +86,7 @@ def test_a_users_file_is_only_overwritten_by_force(config, command, flag):
     assert "Written by autofit" in mine.read_text()
 
 
+@pytest.mark.slow
 def test_a_failed_write_leaves_the_old_file(config, command, monkeypatch):
     command("search", config, "--batch-size", 8)
     before = {path: path.read_bytes() for path in config.parent.iterdir()}

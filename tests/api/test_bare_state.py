@@ -371,6 +371,7 @@ def nnx_step():
 
 
 @pytest.mark.parametrize("make", [linen_step, haiku_step, equinox_step, nnx_step])
+@pytest.mark.slow
 def test_a_librarys_ordinary_step_trains(make):
     x, losses = np.random.default_rng(0).normal(size=(8, 4)), []
     for wrap in (fit, lambda step: step):

@@ -116,5 +116,5 @@ def test_each_part_of_state_that_is_many_cards_large_compiles_within_one():
         shapes = [(layers, 2**14, 2**14) for layers in (32, 100, 32)]  # A GiB for each layer.
         return [0.02 * jax.random.normal(jax.random.key(i), shape) for i, shape in enumerate(shapes)]
 
-    parts = State(make, {}, [HOST, HOST, DEVICE]).parts(Settings.parse(target="h100"))
+    parts = State(make, {}, [HOST, HOST, DEVICE]).parts(Settings(target="h100"))
     assert [part.make.tune({}, 0).peak_bytes // GiB for part in parts] == [32, 14, 32]

@@ -1,6 +1,7 @@
 """`fit_keras`, against the same model without it."""
 
 import logging
+import re
 
 import keras
 import numpy as np
@@ -38,7 +39,7 @@ def fit(model):
 @pytest.fixture
 def said(caplog):
     caplog.set_level(logging.INFO, "absl")
-    return lambda: [message for message in caplog.messages if message.startswith("autofit: ")]
+    return lambda: [message for message in caplog.messages if re.match("autofit: (?!compiling)", message)]
 
 
 def test_several_steps_at_a_time_and_a_short_last_batch(said, tmp_path):

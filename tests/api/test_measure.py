@@ -157,6 +157,7 @@ def test_what_cannot_be_timed_says_so(runs, caplog):
     assert not runs and "not timed, because it is called inside jax.jit" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_timing_corrects_later_estimates_and_makes_nothing_stale(runs):
     config = types.SimpleNamespace(train_step=sgd, example_args=arguments)
     small = autofit.fit_memory()(jax.jit(jnp.sin))

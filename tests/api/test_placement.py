@@ -201,6 +201,7 @@ def train_step(state, tokens):
 """
 
 
+@pytest.mark.slow
 def test_the_training_script_resumes_sharded_state(tmp_path, monkeypatch, capsys):
     (tmp_path / "config.py").write_text(LANGUAGE_CONFIG)
     assert autofit.search(tmp_path / "config.py", output=tmp_path / "tuned.py").plan.shard

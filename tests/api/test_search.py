@@ -65,6 +65,7 @@ def test_a_tuned_step_retunes_when_its_model_has_grown(config, caplog):
     assert after.plan != before.plan and after.peak_bytes <= before.budget_bytes
 
 
+@pytest.mark.slow
 def test_the_largest_batch(config):
     report = autofit.search(config, batch_size="max")
     rows = {row.label: row for row in report.frontier}
@@ -78,6 +79,7 @@ def test_the_largest_batch(config):
     assert autofit.search(config, batch_size="max", max_slowdown=1).batch_size < report.batch_size
 
 
+@pytest.mark.slow
 def test_the_frontier_at_a_small_batch_is_near_the_largest_that_is_found(config):
     rows = {row.label: row for row in autofit.search(config, batch_size=8).frontier}
     for label, precision in (("remat", "exact"), ("bf16 + remat", "bf16")):
@@ -85,6 +87,7 @@ def test_the_frontier_at_a_small_batch_is_near_the_largest_that_is_found(config)
         assert rows[label].batch_size == pytest.approx(largest, rel=0.1)
 
 
+@pytest.mark.slow
 def test_throughput_is_measured_on_request(config):
     report = autofit.search(config, batch_size="max", objective="throughput", measure=True)
     measured = [row for row in report.frontier if row.measured]
@@ -119,6 +122,7 @@ def test_a_config_builds_its_mesh_over_the_targets_devices(config):
 
 
 @pytest.mark.parametrize("target", ["h100", "tpu-v5e"])
+@pytest.mark.slow
 def test_the_small_config_on_an_absent_accelerator(target, tmp_path):
     if not next(row for row in targets.catalog() if row.name == target).installed:
         required = os.environ.get("AUTOFIT_TEST_REQUIRES", "").split()
@@ -151,6 +155,7 @@ def test_a_giant_kernel_is_named_and_never_allocated(tmp_path):
 @pytest.mark.parametrize(
     ("fault", "code", "message"), [(KeyboardInterrupt, 130, "resume"), (RuntimeError, 2, "compiler failed")]
 )
+@pytest.mark.slow
 def test_a_stopped_search_resumes_from_its_probes(config, command, monkeypatch, fault, code, message):
     measure, calls = _prober.measure, []
 

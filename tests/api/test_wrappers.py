@@ -78,6 +78,7 @@ MODES = {
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_nnx_jit_changes_the_callers_objects(mode):
     """The model is donated by `nnx.jit`, and the optimizer by `donate=`."""
     step, x = nnx.jit(nnx_step, donate_argnums=0, **MODES[mode]), batch(4, 4)

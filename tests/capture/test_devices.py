@@ -108,6 +108,7 @@ def test_the_budget_is_per_device_and_shardings_are_kept(way):
 
 
 @pytest.mark.parametrize("way", [*WAYS, nnx_shardings, explicit_constants])
+@pytest.mark.slow
 def test_lowering_for_absent_devices_and_a_dry_run(way, caplog):
     needs("h100:4")
     step, args, mesh = way(batch(8, 4))

@@ -127,6 +127,7 @@ def model(layer, looped, depth=2):
 
 @pytest.mark.parametrize("looped", [False, True])
 @pytest.mark.parametrize("name", TIES)
+@pytest.mark.slow
 def test_both_sides_of_a_tie_come_from_one_copy(name, looped):
     step, args = model(TIES[name], looped)
     traced, graphs = graph.trace(step, *args), []
@@ -168,6 +169,7 @@ AT_THE_MINIMUM = {name: lambda h, f=f: f(above_least(h, 0)) for name, f in EDGES
 
 
 @pytest.mark.parametrize("name", AT_THE_MINIMUM)
+@pytest.mark.slow
 def test_the_least_entry_lands_exactly_on_an_edge(name):
     def loss(w, x):
         h = jnp.sin(x @ w)
@@ -233,6 +235,7 @@ def test_an_expression_that_is_written_twice_is_one_value():
     ],
 )
 @pytest.mark.parametrize("looped", [False, True])
+@pytest.mark.slow
 def test_a_choice_is_made_once(op, layer, looped):
     step, args = model(layer, looped, depth=5)
     before = graph.trace(step, *args)

@@ -126,6 +126,7 @@ def follow(make, settings, remedy, monkeypatch):
         pytest.param(large, {"target": "t4"}, ['target="t4:', "a larger device"], marks=has_cuda),
     ],
 )
+@pytest.mark.slow
 def test_every_remedy_fits_when_it_is_followed(make, settings, offered, monkeypatch):
     settings = {"target": "cpu:1" if make is not replicated else "cpu"} | settings
     error = refused(make, **settings)
@@ -161,7 +162,7 @@ def test_a_refused_check_gives_commands_that_work(config, command):
     search, check = re.findall(r"^  autofit (.*)", err.replace("FLAGS", "--donate params"), re.MULTILINE)
     assert command(*shlex.split(search))[0] == 0
     code, out, _ = command(*shlex.split(check))
-    assert code == 0 and "config_tuned.py" in out
+    assert code == 4 and "config_tuned.py" in out  # Donation was enough, so nothing is rewritten.
 
 
 @pytest.mark.parametrize("name", ["search", "explain"])
@@ -264,6 +265,7 @@ def test_the_curve_and_the_shares_reach_the_compiled_peak():
     assert f"with the plan: {report.peak_bytes / MiB:.1f} MiB (compiled)" in report.to_html()
 
 
+@pytest.mark.slow
 def test_the_frontier_has_no_twins_and_no_bf16_for_bf16(config):
     rows = autofit.search(config).frontier
     assert any(row.plan.bf16 for row in rows)

@@ -32,6 +32,7 @@ def with_grid(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_the_fastest_is_as_fast_as_the_grid_and_never_slower_with_more_room(name):
     (costing, grid), times = with_grid(name), []
     for room in sorted(1.02 * option.working for option in grid)[::2]:

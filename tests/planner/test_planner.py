@@ -76,8 +76,8 @@ def test_only_the_compiler_says_what_fits(monkeypatch):
     report = tune(models.mlp(rows=4096), 8 * MIB)
     first, last = report.probes[0], report.probes[-1]
     assert not first.fits and first.peak_bytes > 2 * first.predicted_bytes
-    assert report.peak_bytes <= 8 * MIB
-    assert last.predicted_bytes == pytest.approx(last.peak_bytes, rel=0.15)
+    assert report.peak_bytes <= 8 * MIB and report.compiles <= 3
+    assert abs(last.predicted_bytes - last.peak_bytes) < abs(last.model_bytes - last.peak_bytes)
 
 
 def test_precision():

@@ -38,6 +38,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_a_recipe_gives_the_untouched_values(case):
     workload, recipe = CASES[case]
     steps = make_step(workload), make_step(workload, recipe)

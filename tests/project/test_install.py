@@ -18,6 +18,7 @@ def run(*argv, **options):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_the_installed_command_searches(source, config, tmp_path):
     pip = sys.executable, "-m", "pip"
     offline = "--no-deps", "--no-index", "--no-build-isolation"

@@ -4,12 +4,14 @@ import pathlib
 
 import jax
 import numpy as np
+import pytest
 from helpers import assert_same, count
 
 from autofit import _compat as compat
 from autofit import graph
 
 
+@pytest.mark.slow
 def test_the_twin_gives_equal_values(monkeypatch):
     monkeypatch.syspath_prepend(pathlib.Path(__file__).parents[2] / "scripts")
     from bench.chunks import Chunks

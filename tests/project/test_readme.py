@@ -8,6 +8,8 @@ import shlex
 import subprocess
 import sys
 
+import pytest
+
 import autofit
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -30,6 +32,7 @@ def test_the_decorator_example():
     assert report.plan != autofit.Plan() and report.peak_bytes <= report.budget_bytes
 
 
+@pytest.mark.slow
 def test_the_first_command_and_a_training_run_with_its_result(command, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     first = re.search(r"autofit (search configs/small_transformer\.py.*)", README)[1]
@@ -45,13 +48,14 @@ def test_every_link_in_the_manual_leads_to_a_file():
     assert links and [(page, link) for page, link in links if not (page.parent / link).exists()] == []
 
 
+@pytest.mark.slow
 def test_the_device_check_runs_on_the_cpu_with_little_installed(tmp_path, monkeypatch):
     for package in ("platformdirs", "hatchling", "equinox", "keras"):
         (tmp_path / f"{package}.py").write_text(f"raise ModuleNotFoundError({package!r})")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     script("verify_on_device.py", "--small", "--output", tmp_path / "results")
     records = {path.stem: json.loads(path.read_text()) for path in (tmp_path / "results").iterdir()}
-    assert len(records) == 6
+    assert len(records) == 7
     for name, record in records.items():
         is_left_out = name == "offload" and record["device"]["why_not_offload"]
         assert is_left_out or (record["checks"] and all(record["checks"].values()))

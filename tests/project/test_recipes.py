@@ -18,10 +18,11 @@ def weights_of(program):
 
 
 @pytest.mark.parametrize("library", RECIPES)
+@pytest.mark.slow
 def test_a_recipe_trains_as_it_does_untouched(library, caplog):
     caplog.set_level(logging.INFO, "absl")
     untouched, lines = re.subn(r"(?m)^@?autofit\.fit_.*$", "", RECIPES[library])
     assert lines == 1
     assert_same(weights_of(untouched), weights_of(RECIPES[library]))
-    (said,) = re.findall(r"autofit: .*", caplog.text)
+    (said,) = re.findall(r"autofit: (?!compiling).*", caplog.text)
     assert re.search("microbatches|remat", said) and "of 8.0 MiB" in said

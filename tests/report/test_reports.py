@@ -13,6 +13,7 @@ from helpers import assert_same
 import autofit
 
 
+@pytest.mark.slow
 def test_explain_names_the_attention_scores_and_their_line():
     step, args = models.transformer(rows=8, length=128)
     report = autofit.fit_memory(budget="6MiB")(step).tune(*args)

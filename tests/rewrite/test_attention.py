@@ -58,6 +58,7 @@ def has_scores(g, length=LENGTH):
 
 
 @pytest.mark.parametrize("name", WAYS)
+@pytest.mark.slow
 def test_attention_is_fused_however_it_is_written(name):
     (attend, expected), args = WAYS[name], operands()
     result = attention.fused(graph.trace(both_passes(attend), *args), "reference", False)
@@ -156,6 +157,7 @@ NESTS = {
         for way in ("linen", "nnx", "jax.nn", "added", "own softmax", "normalised last", "learned bias")
     ],
 )
+@pytest.mark.slow
 def test_the_backward_pass_is_found_wherever_it_lies(nest, way):
     step, args = layered(WAYS[way][0], NESTS[nest][0])
     result = attention.fused(graph.trace(step, *args), "reference", False)
@@ -184,6 +186,7 @@ def test_a_stopped_gradient_is_never_given_to_a_kernel(nest):
     ],
     ids=lambda x: x.describe() if isinstance(x, Plan) else None,
 )
+@pytest.mark.slow
 def test_other_techniques_treat_it_as_any_node(plan, nest, forward):
     step, args = layered(WAYS["packed"][0], nest)
     plan = plan.replace(kernels=True)
@@ -259,6 +262,7 @@ COMMON = "causal", "grouped", "packed", "window", "jax.nn", "lengths", "zeroed"
     + [("mosaic", "capped"), ("mosaic", "learned bias")]
     + [("splash", way) for way in ("grouped", "packed", "jax.nn", "capped", "lengths")],
 )
+@pytest.mark.slow
 def test_each_library_is_given_the_right_arguments(kernel, way):
     """They run in the library's own implementation for a CPU."""
     if why := attention.KERNELS[kernel].why_missing():

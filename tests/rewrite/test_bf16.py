@@ -32,6 +32,7 @@ def error(want, got):
 
 
 @pytest.mark.parametrize("model", [models.transformer, models.convnet])
+@pytest.mark.slow
 def test_the_gradient_is_as_good_as_by_hand(model):
     (step, args), (by_hand, _) = model(), model(dtype=jnp.bfloat16)
     exact = jax.jit(step)(*args)
@@ -123,6 +124,7 @@ def test_it_composes_with_remat_and_accumulation(model):
     assert 0 < error(jax.jit(step)(*args), autofit.apply(step, plan)(*args)) < 0.01
 
 
+@pytest.mark.slow
 def test_training_ends_near_the_float32_loss():
     gradient, (params, *_) = models.transformer(depth=1, rows=16, width=16)
     optimizer = optax.adam(3e-3)

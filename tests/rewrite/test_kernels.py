@@ -93,6 +93,7 @@ def test_a_plan_takes_a_kernel_that_the_target_has(stored, target, kernel):
         ("splash", "grouped"),
     ],
 )
+@pytest.mark.slow
 def test_a_sound_kernel_passes_on_the_device(kernel, way):
     if kernel == "mosaic":
         pytest.importorskip("tokamax")
@@ -125,6 +126,7 @@ def does_not_compile(real):
         ("backward", does_not_compile, "No execution plan"),
     ],
 )
+@pytest.mark.slow
 def test_a_stored_kernel_that_fails_on_the_device_gives_way_to_tiles(
     side, fault, words, monkeypatch, capsys, caplog
 ):

@@ -59,6 +59,7 @@ def tied_to_the_head(params, x):
         pytest.param(step_of(ADAMW, tied_to_the_head), ADAMW, 6, id="one layer tied to the head"),
     ],
 )
+@pytest.mark.slow
 def test_the_update_moves_into_the_backward_loop(step, tx, stacks):
     args = arguments(tx)
     assert overwritten(rewritten(step, args, LAYERWISE)) >= stacks
@@ -83,6 +84,7 @@ def skipping(grads, state, params):
     ],
     ids=["global clipping", "trust ratio", "apply_if_finite", "skip by select"],
 )
+@pytest.mark.slow
 def test_an_update_that_needs_every_layer_waits_for_them(tx):
     step, args = step_of(tx), arguments(tx)
     graph = rewritten(step, args, LAYERWISE)
@@ -167,6 +169,7 @@ def test_on_a_mesh(kind, plan):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.slow
 def test_the_whole_gradient_never_exists(target):
     step, args = step_of(ADAMW, metrics=norms), jax.eval_shape(lambda: arguments(ADAMW, **LARGE))
     assert temporaries(step, args, Plan(), target) > GRADIENT_BYTES
@@ -180,6 +183,7 @@ def test_xla_updates_unrolled_layers_as_their_gradients_appear():
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("plan", [Plan(4), Plan(3), Plan(4, bf16=True)], ids=Plan.describe)
+@pytest.mark.slow
 def test_a_split_holds_the_gradient_once(target, plan):
     tx = optax.chain(optax.clip_by_global_norm(0.1), optax.sgd(0.1))
     args = jax.eval_shape(lambda: arguments(tx, **LARGE))
@@ -190,6 +194,7 @@ def test_a_split_holds_the_gradient_once(target, plan):
 @pytest.mark.parametrize(
     "plan", [Plan(4), Plan(3), Plan(3, layerwise=True), Plan(4, "max")], ids=Plan.describe
 )
+@pytest.mark.slow
 def test_accumulating_in_place_gives_the_same_training(plan):
     step, args = step_of(CLIPPED), arguments(CLIPPED)
     assert any(node.op == "overwrite" for node in rewritten(step, args, plan).walk())

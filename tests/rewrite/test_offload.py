@@ -82,6 +82,7 @@ STEPS = {
 
 
 @pytest.mark.parametrize("name", STEPS)
+@pytest.mark.slow
 def test_the_same_training(name):
     tx, loss, sizes, plan = STEPS[name]
     step, args = step_of(tx, loss), arguments(tx, **sizes)
@@ -91,6 +92,7 @@ def test_the_same_training(name):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("settings", [{}, {"microbatches": 2}, {"shard": "weights"}], ids=str)
+@pytest.mark.slow
 def test_on_a_mesh(kind, settings):
     mesh, step = jax.make_mesh((2,), ("data",), axis_types=(kind,)), step_of(CLIPPED)
     specs = (PartitionSpec(), PartitionSpec(), PartitionSpec("data"))
@@ -140,6 +142,7 @@ def compiled(name, **sizes):
 
 @on_h100
 @pytest.mark.parametrize(("name", "copies"), [("adamw", 3), ("cast weights", 4), ("unrolled", 4)])
+@pytest.mark.slow
 def test_the_device_holds_a_few_layers_of_it(name, copies):
     memory = compiled(name)
     assert memory.total < 0.7 * WEIGHT_BYTES
@@ -158,6 +161,7 @@ def tuned(budget, **settings):
 
 
 @on_h100
+@pytest.mark.slow
 def test_the_planner_moves_only_what_it_must_and_reports_it():
     report = tuned(int(3.5 * WEIGHT_BYTES))
     assert [kind for kind, _ in report.plan.offload] == ["optimizer state"]
@@ -168,6 +172,7 @@ def test_the_planner_moves_only_what_it_must_and_reports_it():
 
 
 @on_h100
+@pytest.mark.slow
 def test_a_faster_plan_on_the_device_is_preferred():
     args = jax.eval_shape(lambda: arguments(CLIPPED, rows=16384, **LARGE))
     report = autofit.fit_memory("400MiB", target="h100", placement="allow-offload")(step_of(CLIPPED)).tune(
@@ -177,6 +182,7 @@ def test_a_faster_plan_on_the_device_is_preferred():
 
 
 @on_h100
+@pytest.mark.slow
 def test_a_refusal_offers_the_host_and_says_when_that_is_short():
     with pytest.raises(
         autofit.DoesNotFitError, match=r'placement="allow-offload"\. With .* on the host it reaches'
@@ -189,6 +195,7 @@ def test_a_refusal_offers_the_host_and_says_when_that_is_short():
 
 
 @on_h100
+@pytest.mark.slow
 def test_the_compiler_has_the_last_word_on_the_host(monkeypatch):
     monkeypatch.setattr("autofit.planner._costing.pinned_bytes", lambda program: 0)
     monkeypatch.setattr(
@@ -200,6 +207,7 @@ def test_the_compiler_has_the_last_word_on_the_host(monkeypatch):
 
 
 @on_h100
+@pytest.mark.slow
 def test_a_compiler_that_aborts_costs_that_plan_alone(monkeypatch, tmp_path):
     seen = f"import os, pathlib; seen = pathlib.Path({str(tmp_path / 'seen')!r}); "
     once = seen + "seen.exists() or (seen.touch(), os._exit(134)); "
@@ -209,12 +217,14 @@ def test_a_compiler_that_aborts_costs_that_plan_alone(monkeypatch, tmp_path):
     assert any("passed over" in note for note in report.notes)
 
 
+@pytest.mark.slow
 def test_on_a_cpu_target_it_says_why_not():
     assert any("host memory is the device's own" in note for note in tuned("1GiB", target="cpu").notes)
     with pytest.raises(autofit.DoesNotFitError, match="host memory is the device's own"):
         tuned(WEIGHT_BYTES, target="cpu")
 
 
+@pytest.mark.slow
 def test_a_release_that_reads_back_wrongly_never_offloads_on_a_gpu(monkeypatch):
     monkeypatch.setattr("autofit.targets._link._FIRST_SOUND_ON_GPU", (99, 0, 0))
     with pytest.raises(autofit.DoesNotFitError, match=r"Upgrade to JAX 99\.0\.0"):

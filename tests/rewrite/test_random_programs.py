@@ -35,10 +35,12 @@ def sabotage(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.slow
 def test_a_random_plan_keeps_its_promise(seed):
     programs.check(*programs.draw(seed))
 
 
+@pytest.mark.slow
 def test_every_combination_of_rewrites_happens_and_keeps_its_promise():
     layers = (Layer("dense"), Layer("skip", 0, (Layer("custom_vjp", 1),)), Layer("softmax", 2)) * 3
     plans = [Plan(*settings) for settings in itertools.product((1, 3), (None, "max"), (False, True))][1:]
@@ -87,6 +89,7 @@ def test_a_maximum_over_the_batch_keeps_its_gradient():
         ("bf16 batch max", lambda x: x.ravel().at[0].set(jnp.nan).reshape(x.shape)),
     ],
 )
+@pytest.mark.slow
 def test_jumps_in_a_program_do_not_excuse_a_wrong_result(sabotage, layer, change):
     sabotage(change)
     with pytest.raises(AssertionError, match="times the tolerance"):

@@ -35,6 +35,7 @@ def share(before, after):
 
 
 @pytest.mark.parametrize("setting", [0.7, 0.4, "blocks", "max"])
+@pytest.mark.slow
 def test_the_compiler_sees_less_memory(setting):
     step, args = models.mlp()
     before, after = rewritten(step, args, setting)
@@ -87,18 +88,21 @@ def test_a_value_that_one_block_hands_to_the_next_is_not_held_twice():
     ("policy", "products", "tanh"),
     [("nothing_saveable", True, True), ("dots_saveable", False, True), ("everything_saveable", False, False)],
 )
+@pytest.mark.slow
 def test_policies_repeat_what_they_do_not_save(model, policy, products, tanh):
     before, after = rewritten(*model(depth=4), policy)
     assert (count(after, "dot_general") > count(before, "dot_general")) == products
     assert (count(after, "tanh") > count(before, "tanh")) == tanh
 
 
+@pytest.mark.slow
 def test_elementwise_repeats_no_product():
     before, after = rewritten(*models.transformer(dropout=0.1), "elementwise")
     assert count(after, "dot_general") == count(before, "dot_general")
     assert count(after, "tanh") > count(before, "tanh")
 
 
+@pytest.mark.slow
 def test_attention_scores_are_made_in_pieces():
     before, after = rewritten(*models.transformer(rows=8, length=128, dropout=0.1), "max")
     assert count(after, "scan") > 0
@@ -109,6 +113,7 @@ def test_attention_scores_are_made_in_pieces():
 
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("setting", [0.5, "max"])
+@pytest.mark.slow
 def test_scanned_layers(setting, reverse):
     before, after = rewritten(*models.scanned(reverse=reverse), setting)
     assert count(after, "tanh") > count(before, "tanh")
@@ -116,6 +121,7 @@ def test_scanned_layers(setting, reverse):
 
 
 @pytest.mark.parametrize("length", [61, 1009])
+@pytest.mark.slow
 def test_long_loops_nest_and_stay_rolled(length):
     def loss_fn(gain, start, forcing):
         def advance(u, force):

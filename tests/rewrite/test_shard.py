@@ -79,6 +79,7 @@ def test_sharded_gradients_are_not_accumulated_whole():
     [(CLIPPED, 8), (optax.adafactor(1e-2, min_dim_size_to_factor=8), 7)],
     ids=["adam", "factored"],
 )
+@pytest.mark.slow
 def test_embeddings_batch_statistics_dropout_and_sizes_that_do_not_divide(tx, rows):
     language = training(language_loss, tx)
     got = train(autofit.apply(language, Plan(shard="weights")), language_args(rows, tx), steps=2)

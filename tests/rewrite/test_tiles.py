@@ -61,6 +61,7 @@ STEPS = {
 
 
 @pytest.mark.parametrize("name", STEPS)
+@pytest.mark.slow
 def test_nothing_wide_is_stored(name):
     before, after = checked(*STEPS[name](), tiles(16))
     assert widest(after) <= widest(before) / 4
@@ -141,6 +142,7 @@ def test_a_band_that_would_fit_in_one_tile_is_still_a_loop():
 
 
 @pytest.mark.parametrize("name", SKIPPED)
+@pytest.mark.slow
 def test_masked_tiles_are_skipped(name):
     build, most = SKIPPED[name]
     assert share_computed(*build()) < most
@@ -159,6 +161,7 @@ def test_nothing_is_skipped_without_proof(options):
     assert share_computed(*wide.attention(1024, **options)) == 1
 
 
+@pytest.mark.slow
 def test_the_planner_takes_tiles_as_large_as_fit_and_says_so():
     step, args = wide.attention(512, layers="unrolled")
     plans = []
@@ -175,7 +178,11 @@ def test_the_setting():
     plan = Plan(tiles={"loss": 16, "attention": 64, "hidden layers": 1})
     assert plan.describe() == "attention in 64 tiles, loss in 16"
     assert Plan.from_dict(json.loads(json.dumps(plan.to_dict()))) == plan == eval(repr(plan))
-    for tiles_, words in [(8, "maps a kind"), ({"atention": 2}, "attention"), ({"loss": 0}, "whole number")]:
+    for tiles_, words in [
+        (8, "maps each kind"),
+        ({"atention": 2}, "attention"),
+        ({"loss": 0}, "whole number"),
+    ]:
         with pytest.raises(autofit.AutofitError, match=words):
             Plan(tiles=tiles_)
 

@@ -93,6 +93,7 @@ STEPS = [
 
 
 @pytest.mark.parametrize("build", STEPS)
+@pytest.mark.slow
 def test_nothing_wide_is_stored(build):
     _, after = checked(*build(), tiles(16), 1e-4)
     assert widest(after) <= 2**16

@@ -119,6 +119,7 @@ WEIGHTS = {
 
 
 @pytest.mark.parametrize("name", WEIGHTS)
+@pytest.mark.slow
 def test_keys_are_skipped_and_every_row_is_exact(name):
     step, qkv = stepping(WEIGHTS[name]), normal(3, 2, LENGTH, 1, 4)
     assert share(step, qkv, batch(AT)) < 0.65
@@ -127,6 +128,7 @@ def test_keys_are_skipped_and_every_row_is_exact(name):
         assert_same(step(qkv, ids), cut(qkv, ids))
 
 
+@pytest.mark.slow
 def test_bands_of_two_lengths():
     def weigh(q, k, ids):
         return jax.nn.softmax(jnp.where(causal(100, LENGTH + 3) & ids, products(q, k), -1e9))
@@ -138,6 +140,7 @@ def test_bands_of_two_lengths():
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.slow
 def test_one_device_has_padding(axis_type):
     with jax.set_mesh(jax.make_mesh((2,), ("data",), (axis_type,), devices=jax.devices()[:2])):
         qkv = jax.device_put(normal(3, 2, LENGTH, 1, 4), jax.P(None, "data"))
@@ -151,6 +154,7 @@ def test_one_device_has_padding(axis_type):
 @pytest.mark.parametrize(
     "masking", [packed, counted, lambda dense: causal() & dense], ids=["ids", "sums", "dense"]
 )
+@pytest.mark.slow
 def test_a_mask_that_is_smaller_than_the_activations_is_still_read(masking, layers):
     def loss_fn(x, scales, ids):
         mask = masking(ids)

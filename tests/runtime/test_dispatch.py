@@ -82,6 +82,7 @@ def by_columns(x):
 
 @pytest.mark.parametrize("order", [1, -1], ids=["default first", "own first"])
 @pytest.mark.parametrize("fit", [autofit.fit_memory, lambda f: autofit.apply(f, SPLIT)], ids=["fit", "split"])
+@pytest.mark.slow
 def test_an_argument_keeps_its_layout(fit, order):
     jitted, x = jax.jit(sgd), jax.device_put(normal(16, 8), jax.devices()[0])
     step, both = fit(jitted), [x, by_columns(x)][::order]

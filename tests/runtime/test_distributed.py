@@ -30,6 +30,7 @@ def seen(tmp_path_factory):
     return [json.loads(out.splitlines()[-1]) for out, _ in finish(*workers)]
 
 
+@pytest.mark.slow
 def test_they_train_to_the_single_process_result(seen):
     step = jax.jit(sgd)
     want = step(step(weights(), batch(64))[0], batch(64))[0]

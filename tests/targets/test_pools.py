@@ -77,6 +77,7 @@ def test_each_gpu_of_a_process_has_a_pinned_pool():
     assert not targets.pinning_advice(target, 160 * GiB, 8) and targets.pinning_advice(target, 160 * GiB, 1)
 
 
+@pytest.mark.slow
 def test_a_plan_has_the_pools_of_the_gpus_that_it_uses():
     needs("h100:4")
     args = arguments(ADAMW, depth=4, width=128, hidden=512)

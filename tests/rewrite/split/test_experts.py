@@ -136,6 +136,7 @@ def assert_split_by_token(step, args, slices=4):
     ],
     ids="-".join,
 )
+@pytest.mark.slow
 def test_ways_to_route(style):
     whole, split = assert_split_by_token(step_of(lambda x, p: layer(x, p, *style)), arguments())
     assert count(split, RAGGED_DOT) == 4 * count(whole, RAGGED_DOT)

@@ -120,6 +120,7 @@ ONE_PASS = {
 
 
 @pytest.mark.parametrize("name", ONE_PASS)
+@pytest.mark.slow
 def test_one_pass_is_enough(name):
     args = PARAMS, X, LABELS, MASK, jax.random.key(0)
     split(jax.value_and_grad(ONE_PASS[name]), *args)
@@ -282,6 +283,7 @@ LOOPS = {
 
 
 @pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.slow
 def test_loops(name):
     split(jax.value_and_grad(LOOPS[name], has_aux=True), STACK, WIDE_X, jax.random.key(0))
 
@@ -479,6 +481,7 @@ class LanguageModel(nn.Module):
         return embed.attend(nn.remat(Block)()(h))
 
 
+@pytest.mark.slow
 def test_fifty_adam_steps_follow_the_untouched_loss_curve():
     def loss(p, tokens, lengths, seed):
         logits = LanguageModel().apply(p, tokens, rngs={"dropout": jax.random.key(seed)})

@@ -79,6 +79,7 @@ def make_step(rows=None):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_slices_stay_spread(layout, kind):
     shape, rows, weights = LAYOUTS[layout]
     mesh, explicit = make_mesh(shape, kind), kind == AxisType.Explicit

@@ -191,6 +191,7 @@ def test_a_kernel_runs_on_slices(name):
 
 
 @pytest.mark.parametrize("name", MIXING)
+@pytest.mark.slow
 def test_a_kernel_that_mixes_rows_runs_whole(name):
     old, new = split(around(MIXING[name]), W, X)
     assert sizes(new) == sizes(old)

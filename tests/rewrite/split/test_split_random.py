@@ -6,6 +6,7 @@ import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from helpers import assert_same, count, normal
 from hypothesis import strategies as st
 from jax import lax
@@ -102,12 +103,14 @@ def split_exactly(layers, end, shape, slices):
 @hypothesis.given(
     some(ROW_WISE, min_size=2, max_size=4), st.sampled_from(sorted(ROW_WISE_ENDS)), SHAPES, st.integers(2, 4)
 )
+@pytest.mark.slow
 def test_row_wise_losses_are_always_split(layers, end, shape, slices):
     old, new = split_exactly(layers, end, shape, slices)
     assert product_flops(new) <= product_flops(old)
     assert any(node.op == "scan" and product_flops(node.body) for node in new.nodes)
 
 
+@pytest.mark.slow
 def test_losses_that_mix_rows_are_exact_and_seldom_refused():
     were_split = []
 

@@ -326,6 +326,7 @@ def test_only_a_known_primitive_without_a_rule_has_a_reason():
 
 
 @pytest.mark.parametrize("op", CASES)
+@pytest.mark.slow
 def test_rule(op):
     if op not in jax_primitives():
         pytest.skip("This release of JAX lacks it.")
@@ -340,6 +341,7 @@ def test_rule(op):
             assert [x.shape for x in got] == [v.shape for v in g.outputs]
 
 
+@pytest.mark.slow
 def test_elementwise_rules():
     functions = {op: getattr(lax, op, None) for op in PLAIN} | {"regularized_incomplete_beta": lax.betainc}
     # Those that this release of JAX lacks cannot occur in its graphs.
