@@ -16,6 +16,7 @@ import time
 import traceback
 from pathlib import Path
 
+import jax
 import platformdirs
 from bench import (
     accumulation,
@@ -123,6 +124,8 @@ def can_compile(what: str, target: str) -> bool:
 def main() -> int:
     flags = parse_flags()
     pool_host_memory()
+    if "search" in flags.sections:
+        jax.config.update("jax_num_cpu_devices", search.DEVICES)
 
     def with_compilers(targets: list[str], *sections: str) -> list[str]:
         asked = ", ".join(section for section in sections if section in flags.sections)

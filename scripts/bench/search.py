@@ -27,7 +27,7 @@ from bench.workloads import LARGE, SMALL, Workload
 
 TABLE = "The search against a grid of forced plans"
 _SLACK, _AS_FAST = 1.02, 1.03
-_DEVICES = 4
+DEVICES = 4
 _TILES = {"attention": 8, "loss": 8, "hidden layers": 4, "other wide values": 8}
 
 
@@ -60,24 +60,24 @@ def _unseen(name: str) -> Case:
 
 def _data_parallel() -> Case:
     case = _small("decoder")
-    mesh = jax.make_mesh((_DEVICES,), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
+    mesh = jax.make_mesh((DEVICES,), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
     places = jax.NamedSharding(mesh, jax.P()), jax.NamedSharding(mesh, jax.P("rows"))
     args = [jax.tree.map(lambda x, to=to: x.update(sharding=to), arg) for arg, to in zip(case.args, places)]
-    return Case(case.step, args, case.batch_size // _DEVICES, Settings(target=f"cpu:{_DEVICES}"))
+    return Case(case.step, args, case.batch_size // DEVICES, Settings(target=f"cpu:{DEVICES}"))
 
 
 CASES: dict[str, Callable[[], Case]] = {
     **{f"small {name}": lambda name=name: _small(name) for name in SMALL},
     "small decoder on a mesh": _data_parallel,
     "decoder": lambda: _large("decoder", 3),
-    "scanned, allow-shard": lambda: _large("scanned", 8, target=f"h100:{_DEVICES}", placement="allow-shard"),
+    "scanned, allow-shard": lambda: _large("scanned", 8, target=f"h100:{DEVICES}", placement="allow-shard"),
     **{name: lambda name=name: _unseen(name) for name in list(UNSEEN)[-3:]},
 }
 
 
 def grid(case: Case) -> list[Plan]:
     if case.settings.placement != "keep":
-        rungs = (Plan(shard=rung, shard_devices=_DEVICES) for rung in ("batch", "optimizer", "weights"))
+        rungs = (Plan(shard=rung, shard_devices=DEVICES) for rung in ("batch", "optimizer", "weights"))
         extras = {}, {"microbatches": 4}, {"remat": "blocks"}, {"microbatches": 8, "remat": "max"}
         return [rung.replace(**extra) for rung in rungs for extra in extras]
     counts = dict.fromkeys(min(count, case.batch_size) for count in (1, 2, 4, 16))

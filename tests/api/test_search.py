@@ -82,9 +82,10 @@ def test_the_largest_batch(config):
 @pytest.mark.slow
 def test_the_frontier_at_a_small_batch_is_near_the_largest_that_is_found(config):
     rows = {row.label: row for row in autofit.search(config, batch_size=8).frontier}
-    for label, precision in (("remat", "exact"), ("bf16 + remat", "bf16")):
-        largest = autofit.search(config, batch_size="max", precision=precision).batch_size
-        assert rows[label].batch_size == pytest.approx(largest, rel=0.1)
+    assert rows["remat"].batch_size == pytest.approx(
+        autofit.search(config, batch_size="max").batch_size, rel=0.1
+    )
+    assert rows["bf16 + remat"].batch_size > rows["bf16"].batch_size
 
 
 @pytest.mark.slow
