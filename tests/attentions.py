@@ -103,6 +103,11 @@ def own_softmax(x):
     return weights / weights.sum(-1, keepdims=True)
 
 
+def multiplied(s, ids):
+    seen = jnp.tril(jnp.ones((1, 1, 256, 256)))[..., : s.shape[2], : s.shape[3]]
+    return s * seen - 1e10 * (1 - seen)
+
+
 def normalised_last(q, k, v, ids):
     scores = scores_of(q, k)
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
@@ -156,6 +161,13 @@ WAYS = {
         selected(lambda ids: np.tril(np.ones(2 * ids.shape[1:])) * (ids > 0)[:, None, None]),
         "causal keys",
     ),
+    "cut down": (selected(lambda ids: causal(256)[: ids.shape[1], : ids.shape[1]]), "causal"),
+    "cut and multiplied": (by_hand(multiplied), "causal"),
+    "added with numpy": (
+        by_hand(lambda s, ids: s + np.triu(np.full(s.shape[2:], -np.inf, "f4"), 1)),
+        "causal",
+    ),
+    "cut from the end": (selected(lambda ids: causal(48)[-ids.shape[1] :, : ids.shape[1]]), "dense"),
     "added": (added(padded), "causal keys"),
     "weakly added": (by_hand(lambda s, ids: s + (1 - padded(ids).astype(F32)) * -1e4), "causal keys"),
     "two fills": (
@@ -214,6 +226,8 @@ LOOK_ALIKES = {
     "over heads": by_hand(weights=lambda s: jax.nn.softmax(s, 1)),
     "stopped sum": by_hand(weights=stopped_sum),
     "plus one": by_hand(weights=lambda s: jnp.exp(s) / (1 + jnp.exp(s).sum(-1, keepdims=True))),
+    "sink": by_hand(weights=lambda s: jax.nn.softmax(jnp.concatenate([s, 0 * s[..., :1]], -1))[..., :-1]),
+    "multiplied by another": by_hand(lambda s, ids: multiplied(s * (ids > 0)[:, None, None], ids)),
     "epsilon": by_hand(weights=lambda s: jnp.exp(s) / (1e-6 + jnp.exp(s).sum(-1, keepdims=True))),
     "clipped": by_hand(lambda s, ids: s.clip(-50, 50)),
     "clipped weights": by_hand(weights=lambda s: jax.nn.softmax(s).clip(max=0.999)),

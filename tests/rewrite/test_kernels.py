@@ -163,6 +163,8 @@ def test_mosaic_compiles_with_no_card(monkeypatch):
     lowered = autofit.apply(step, Plan(kernels="mosaic"), target="h100").lower(*shapes(8192))
     assert "mosaic_gpu" in lowered.as_text()
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 8192**2  # No mask is dense.
+    newer = costing(WAYS["causal"][0], targets.resolve("b200"))  # It would now fail to assemble.
+    assert TECHNIQUE.adapted(Plan(kernels="mosaic"), newer) == Plan(kernels="cudnn")
 
 
 def test_only_a_sharded_batch_divides_a_kernels_time():

@@ -24,7 +24,7 @@ from autofit import cost
 from autofit.graph import Graph, Node, axes, named_shardings
 from autofit.rewrite.attention import _rows as rows
 from autofit.rewrite.attention._kernel import Call
-from autofit.rewrite.attention._libraries import KERNELS
+from autofit.rewrite.attention._libraries import KERNELS, Mosaic
 
 FORWARD, BACKWARD = "fused_attention", "fused_attention_backward"
 forward_p, backward_p = core.Primitive(FORWARD), core.Primitive(BACKWARD)
@@ -103,6 +103,8 @@ def _lower(op: str, ctx: Any, *operands: Any, **params: Any) -> Any:
     platform = ctx.module_context.platforms[0].replace("cuda", "gpu")
     # Mosaic is built for the default device, which has to be the target even if that is absent.
     client = ctx.module_context.backend if platform == "gpu" and params["kernel"] == "mosaic" else None
+    if client and Mosaic.built_for is None:
+        Mosaic.built_for = int(float(client.devices()[0].compute_capability))
     with jax.default_device(client.devices()[0]) if client else contextlib.nullcontext():
         return mlir.lower_fun(functools.partial(_run, op, platform))(ctx, *operands, **params)
 

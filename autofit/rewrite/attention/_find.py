@@ -44,6 +44,8 @@ def is_candidate(index: Index, node: Node) -> bool:
         for reader in index.readers.get(v, ()):
             if reader.op == BARRIER:
                 yield from (after for before, after in zip(reader.inputs, reader.outputs) if before is v)
+            elif reader.op == "concatenate":  # No kernel takes a sink's logit, but the report should say so.
+                yield from reader.outputs
             elif reader.op in kinds.ELEMENTWISE or reader.op in kinds.VIEWS or reader.op in (KEPT, *MOVES):
                 yield from (after for after in reader.outputs if after.elements == v.elements)
 

@@ -128,15 +128,16 @@ class Trial:
 
     def _leaf(self, term: Term) -> np.ndarray:
         shape, layout = self._shape(term), [self._along([dim]) for dim in term.dims]
-        if (number := self._index.constant(term.var)) is not None:
+        # A cotangent is an operand even where it is constant, as under `output.sum()`.
+        if not term.width and (number := self._index.constant(term.var)) is not None:
             return np.full(shape, number, float if term.var.is_float else term.var.dtype)
         for leaf, array in self._leaves.items():
             if [self._along([dim]) for dim in leaf.dims] == layout and self._index.same(leaf.var, term.var):
                 return array
-        if term.var.dtype == bool:
-            array = self._random.random(shape) < self._random.choice(
-                _DENSITIES, [_DRAWS, *[1] * len(shape[1:])]
-            )
+        if len(values := self._index.values(term.var)) == 2 and (term.var.dtype == bool or not term.width):
+            densities = self._random.choice(_DENSITIES, [_DRAWS, *[1] * len(shape[1:])])
+            array = np.where(self._random.random(shape) < densities, values[1], values[0])
+            array = array if term.var.is_float else array.astype(term.var.dtype)
         else:
             array = self._random.normal(_OFFSET if term is self.roles[KEY] else 0, 1, shape)
             array /= self._reading.formula.scale if term is self.roles[QUERY] else 1

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -114,6 +114,8 @@ class Mosaic(Kernel):
     """
 
     title, platform, capabilities = "Mosaic", "gpu", range(8, 11)
+    # jaxlib assembles every Mosaic kernel of a process for the card of the first. This is its capability.
+    built_for: ClassVar[int | None] = None
 
     def _parts(self, call: Call) -> tuple[Arrays, Mask]:
         """The ids that become ranges, if any do, and what stays an array of booleans."""
@@ -158,6 +160,11 @@ class Mosaic(Kernel):
 
     def why_missing(self) -> str:
         return compat.why_no_tokamax()
+
+    def why_not(self, call: Call, capability: int | None = None) -> str:
+        if capability and self.built_for not in (None, capability):
+            return "has been compiled for another generation of card. Tune for this one in a new process"
+        return super().why_not(call)
 
     def skips(self, call: Call, backward: bool) -> tuple[bool, int | None]:
         is_causal, window = super().skips(call, backward)

@@ -71,7 +71,7 @@ class Masks:
             return mask
         if (values := self._index.values(term.var)) and all(test(np.float64(x)) for x in values):
             return mask
-        if band := self._band(term, test) or self._triangle(term, test):
+        if band := self._band(term, test) or self._triangle(term, test) or self._corner(term, test):
             return mask._replace(behind=min(mask.behind, band[0]), ahead=min(mask.ahead, band[1]))
         if pair := self._ids(term, test):
             by_query, by_key = (self._added(each, lambda x: x.astype(np.int32)) for each in pair)
@@ -167,6 +167,19 @@ class Masks:
             else:
                 return []
         return found
+
+    def _corner(self, term: Term, test: Test) -> tuple[float, float] | None:
+        """A band that was built for the longest sequence and cut down, as in `causal[:length, :length]`."""
+        node, places = term.node, [d for d, dim in enumerate(term.dims) if dim.size > 1]
+        if not node or node.op != "slice" or any(node.params["start_indices"]) or len(places) != 2:
+            return None
+        whole = self._index.term(node.inputs[0])
+        inner = Masks(self._index, [whole.dims[places[0]]], [whole.dims[places[1]]], 0)
+        band, (queries, keys) = inner.joined(Mask(0), whole, test), ([term.dims[d]] for d in places)
+        is_band = (
+            not inner.extras and set(node.params["strides"] or ()) <= {1} and atoms(keys) == atoms(self._keys)
+        )
+        return (band.behind, band.ahead) if is_band and self._takes_positions(queries) else None
 
     def _triangle(self, term: Term, test: Test) -> tuple[float, float] | None:
         """A causal mask that was built with NumPy."""

@@ -42,6 +42,9 @@ class Reading:
         if term.op in MOVES or only_rounds(term.node):
             return factor
         number = self._index.constant(others[-1].var) if others else None
+        if term.op == "mul" and self._masks and self._index.values(others[0].var) == [0, 1]:
+            self._masks[0] = self._masks[0]._replace(is_added=False)  # As in `s * seen - 1e10 * (1 - seen)`.
+            return factor
         if term.op == "mul" or (term.op, place) == ("div", 0):
             if not number:
                 raise NotFusedError("its scale is not a constant. Multiply the queries by it instead")

@@ -163,11 +163,13 @@ class Index:
             return ()
         if v.elements == 1 and (value := known_value(self.source(v))) is not None:
             return [float(value.item())] if v.is_float or abs(int(value.item())) < _EXACT else ()
-        if (
-            (node := self.makers.get(self.source(v)))
-            and node.op in ARITHMETIC
-            and node.op != "reduce_precision"
-        ):
+        if v.is_float and v.elements and (value := known_value(self.source(v))) is not None:
+            least, most = value.min(), value.max()
+            return sorted({float(least), float(most)}) if ((value == least) | (value == most)).all() else ()
+        node = self.makers.get(self.source(v))
+        if node and node.op == "slice" and len(whole := self.values(node.inputs[0])) <= 2:
+            return whole
+        if node and node.op in ARITHMETIC and node.op != "reduce_precision":
             choices = itertools.product(*map(self.values, node.inputs))
             if 0 < len(found := {self.result(node, choice) for choice in choices}) <= _FEW:
                 return () if any(map(math.isnan, found)) else sorted(found)
