@@ -25,7 +25,7 @@ from attentions import (
 from helpers import assert_same, count, normal, run
 
 import autofit
-from autofit import Plan, graph
+from autofit import Plan, cost, graph
 from autofit.rewrite import attention, rewrite
 from autofit.rewrite.attention import BACKWARD, FORWARD, _libraries
 
@@ -95,6 +95,13 @@ def test_huge_values_that_are_hidden_reach_no_other_row(way, offset):
         return lambda *args: [x * is_real for x in step(*args)]
 
     assert_as_near(real_rows(step), args, real_rows(autofit.apply(jax.jit(step), Plan(kernels=True)))(*args))
+
+
+def test_a_loss_that_only_sums_the_output():
+    step, args = jax.grad(lambda arrays, ids: WAYS["causal"][0](*arrays[:3], ids).sum()), operands()
+    fused = rewrite(graph.trace(step, *args), Plan(kernels=True))
+    assert count(fused, BACKWARD) == 1 and not has_scores(fused)
+    assert_as_near(step, args, run(fused, *args))
 
 
 @pytest.mark.parametrize("name", LOOK_ALIKES)
@@ -211,6 +218,23 @@ def test_each_device_runs_its_own_rows_and_heads(axis_type):
         got, lowered = wrapped(*placed), wrapped.lower(*placed)
     assert "manual_computation" in lowered.as_text() and "all-gather" not in lowered.compile().as_text()
     assert_as_near(step, args, got)
+
+
+def test_a_long_loop_runs_steps_again_to_keep_the_kernels_output():
+    """Its memory is less than a carry for each layer, and no layer's kernel runs a third time."""
+
+    def step(scales, x, ids):
+        def layer(x, scale):
+            return x + WAYS["causal"][0](x * scale, x, x, ids)
+
+        return jax.grad(lambda w: jnp.square(scanned(layer, x, w).astype(np.float32)).mean())(scales)
+
+    x, scales = (jax.ShapeDtypeStruct(shape, BF16) for shape in ((1, 16384, HEADS, 64), (64, 64)))
+    traced = graph.trace(step, scales, x, example_ids(16384))
+    whole = cost.REFERENCE.profile(rewrite(traced, Plan(kernels=True))).peak
+    limit = 56 * 2 * x.size
+    after = rewrite(traced, Plan(kernels=True, remat=limit / whole, tiles=()))
+    assert cost.REFERENCE.profile(after).peak <= limit and count(after, FORWARD) < 2 * 64
 
 
 def test_a_fused_step_can_be_mapped():

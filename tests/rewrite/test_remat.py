@@ -11,7 +11,7 @@ from jax.sharding import AxisType, PartitionSpec
 import autofit
 from autofit import Plan, cost, graph
 from autofit.rewrite import rewrite
-from autofit.rewrite.remat import _blocks
+from autofit.rewrite.remat import _blocks, _nesting
 
 
 @pytest.fixture(autouse=True, params=[False, True], ids=["remat2", "remat3"])
@@ -135,6 +135,37 @@ def test_long_loops_nest_and_stay_rolled(length):
         cost.REFERENCE.profile(after).peak < length * 512 * 4 / 2
     )  # Less than one carry for every other step.
     assert len(list(after.walk())) < 400
+
+
+@pytest.mark.parametrize(("reverse", "layerwise"), [(False, False), (True, False), (False, True)])
+def test_some_steps_of_a_loop_keep_more_than_the_others(reverse, layerwise):
+    def step(weights, x):
+        def layer(x, w):
+            x = x + jnp.tanh(x @ w) @ w.T
+            return x, jnp.mean(x**2)
+
+        def loss_fn(weights):
+            return jax.lax.scan(layer, x, weights, reverse=reverse)[1] @ jnp.arange(12.0)
+
+        return weights - jax.grad(loss_fn)(weights)
+
+    def lengths(g):
+        return [node.params["length"] for node in g.nodes if node.op == "scan"]
+
+    def traced(*args):
+        return rewrite(graph.trace(jax.jit(step, donate_argnums=0), *args), Plan(layerwise=layerwise))
+
+    before = traced(*(jax.ShapeDtypeStruct(shape, np.float32) for shape in ((12, 1024, 8192), (65536, 1024))))
+    after = rewrite(before, Plan(remat=0.4, tiles=()))
+    lean = lengths(after)[0]
+    assert lengths(after) == [lean, 12 - lean, 12 - lean, lean] and share(before, after) <= 0.4
+    assert count(after, "dot_general") == count(before, "dot_general") + lean
+
+    args = normal(12, 8, 32) / 16, normal(16, 8, seed=1)
+    choosers = lambda problem, _: problem.closure(lambda n: True), lambda *_: frozenset()
+    parted = _nesting.in_two_parts(traced(*args), cost.REFERENCE, *choosers, 0.25)
+    assert lengths(parted) == [9, 3, 3, 9]
+    assert_same([jax.jit(step)(*args)], run(parted, *args))
 
 
 def test_a_gradient_inside_a_loop():

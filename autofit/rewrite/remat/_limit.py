@@ -6,7 +6,7 @@ are run again on a schedule. And a body gets the same treatment, within the room
 
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +16,8 @@ from autofit.graph import Graph, Node, Var, is_tiled, regions, remembered
 from autofit.rewrite.remat._blocks import ForwardPass, turns
 from autofit.rewrite.remat._chain import Rerun, Schedules
 from autofit.rewrite.remat._cut import Problem, min_cut, prices
-from autofit.rewrite.remat._loops import recompute_bodies, stacked_bytes
-from autofit.rewrite.remat._nesting import nest, segmentings
+from autofit.rewrite.remat._loops import Chooser, recompute_bodies, stacked_bytes
+from autofit.rewrite.remat._nesting import in_two_parts, nest, segmentings
 from autofit.rewrite.remat._reruns import with_reruns
 
 # Peaks within this factor are the same: less is within the error of the estimate, and not worth any time.
@@ -34,12 +34,21 @@ _NEAR_PEAK = 0.9
 _MOST_OF_KEPT, _TOO_DEAR = 0.8, 10
 # A schedule's table spans the limit and the fullest block by these factors, and at most the peak by this.
 _TABLE_OVER_LIMIT, _TABLE_OVER_BLOCK, _TABLE_OVER_PEAK = 1.1, 1.5, 4
+# A loop in two parts compiles twice, so it must take at most this share of the time. It gets a few tries.
+_WORTH_TWO_LOOPS, _MOST_MIXES = 0.99, 3
+# How many of a loop's leanest cuts are also nested. Keeping a little more can pay for running steps again.
+_NESTED_CUTS = 2
 
 
 class _Scored(NamedTuple):
     graph: Graph
     peak: int
     price: float
+
+
+class _Moved(NamedTuple):
+    scored: _Scored
+    choose: Chooser
 
 
 class _Variant(NamedTuple):
@@ -92,19 +101,19 @@ def _within(graph: Graph, cost: CostModel, limit: float) -> Graph:
         results.append(_score(_in_bodies(_in_blocks(graph, cost, limit), cost, limit, variant), cost))
         if (inner := _in_bodies(graph, cost, limit, variant)) is not graph:
             results.append(_score(_in_blocks(inner, cost, limit), cost))
-    return _best(results, limit).graph
+    best = _best(results, limit)
+    return (_mixed(start.graph, cost, limit, best) if best.peak <= limit else best).graph
 
 
 @remembered
 def _variants(graph: Graph, cost: CostModel) -> list[_Variant]:
     """Ways to treat the loops of a graph, each slower and smaller than the one before."""
     start, found = _score(graph, cost), []
-    if stacked_bytes(graph) > _MINOR_STACK * start.peak:
-        moved = list(_with_bodies_moved(graph, cost))
-        found += [_Variant(_score(variant, cost)) for variant in moved]
+    if moved := [each.scored for each in _with_bodies_moved(graph, cost)]:
+        found += map(_Variant, moved)
         loops = [node for node in graph.nodes if node.bodies and not is_tiled(node)]
         for levels in segmentings(max((regions.rule(node).trips(node) for node in loops), default=1)):
-            for stacking in (graph, moved[-1]):
+            for stacking in (graph, *(each.graph for each in _leanest(moved))):
                 nested: set[Var] = set()
                 scored = _score(nest(stacking, levels, nested), cost)
                 found.append(_Variant(scored, nested=frozenset(nested)))
@@ -115,22 +124,61 @@ def _variants(graph: Graph, cost: CostModel) -> list[_Variant]:
     return worthwhile[1:]
 
 
-def _with_bodies_moved(graph: Graph, cost: CostModel) -> Iterator[Graph]:
+def _leanest(moved: list[_Scored]) -> list[_Scored]:
+    """The last, and before it those that keep more and are faster for it."""
+    found = moved[-1:]
+    for each in reversed(moved):
+        if each.peak > _SAME_PEAK * found[-1].peak and _SAME_PEAK * each.price < found[-1].price:
+            found.append(each)
+    return found[:_NESTED_CUTS]
+
+
+@remembered
+def _with_bodies_moved(graph: Graph, cost: CostModel) -> list[_Moved]:
     """`graph` with ever more made again in its backward loops. Most prices cut as the one before did."""
     cuts: dict[Problem, frozenset[int]] = {}
 
-    def choose(problem: Problem, _: object) -> frozenset[int]:
-        return cuts.setdefault(problem, min_cut(problem, price))
+    def choose(price: float, problem: Problem, _: object) -> frozenset[int]:
+        cuts[problem] = min_cut(problem, price)
+        return cuts[problem]
 
-    def choose_smaller(problem: Problem, nodes: object) -> frozenset[int]:
-        return min_cut(_without_largest(problem, choose(problem, nodes)), price)
+    def choose_smaller(price: float, problem: Problem, _: object) -> frozenset[int]:
+        return min_cut(_without_largest(problem, min_cut(problem, price)), price)
 
-    for i, price in enumerate(prices(cost.rates.bandwidth)):
-        if i == 0 or any(min_cut(problem, price) != cut for problem, cut in cuts.items()):
-            cuts.clear()
-            yield recompute_bodies(graph, cost, choose)
+    def moved(choose: Chooser) -> _Moved:
+        return _Moved(_score(recompute_bodies(graph, cost, choose), cost), choose)
+
+    if stacked_bytes(graph) <= _MINOR_STACK * cost.profile(graph).peak:
+        return []
+    found: list[_Moved] = []
+    for price in prices(cost.rates.bandwidth):
+        if not found or any(min_cut(problem, price) != cut for problem, cut in cuts.items()):
+            found.append(moved(functools.partial(choose, price)))
             if any(_without_largest(problem, cut) is not problem for problem, cut in cuts.items()):
-                yield recompute_bodies(graph, cost, choose_smaller)
+                found.append(moved(functools.partial(choose_smaller, price)))
+    return found
+
+
+def _mixed(graph: Graph, cost: CostModel, limit: float, best: _Scored) -> _Scored:
+    """`best`, unless it is faster to fill the limit with loops in which only some steps keep more."""
+    moved, bar = _with_bodies_moved(graph, cost), _WORTH_TWO_LOOPS * best.price
+
+    def share(lean: _Moved, rich: _Moved) -> float:
+        return (aim - lean.scored.peak) / (rich.scored.peak - lean.scored.peak)
+
+    def price(pair: tuple[_Moved, _Moved]) -> float:
+        return float(np.interp(share(*pair), (0, 1), [each.scored.price for each in pair]))
+
+    aim = limit
+    for _ in range(_MOST_MIXES):
+        pairs = [(a, b) for a in moved for b in moved if a.scored.peak < aim < b.scored.peak]
+        if not pairs or price(pair := min(pairs, key=price)) > bar:
+            break
+        result = _score(in_two_parts(graph, cost, pair[0].choose, pair[1].choose, share(*pair)), cost)
+        if result.peak <= limit:
+            return result if result.price <= bar else best
+        aim -= _SAME_PEAK * result.peak - limit
+    return best
 
 
 def _without_largest(problem: Problem, cut: frozenset[int]) -> Problem:

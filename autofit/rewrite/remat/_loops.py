@@ -66,16 +66,19 @@ def rewrite_pairs(
 
 
 def recompute_bodies(graph: Graph, cost: CostModel, choose: Chooser) -> Graph:
-    def rewrite(first: Node, second: Node, values: list[Var]) -> tuple[list[Node], list[Node]]:
-        if first.op == "scan":
-            return _move_scan_body(first, second, values, cost, choose)
-        if first.op == "cond":
-            inside = functools.partial(recompute_bodies, cost=cost, choose=choose)
-            first, second = move_branches(first, second, values, cost, choose, inside)
-            return [first], [second]
-        return _move_shard_map_body(first, second, values)
+    return rewrite_pairs(graph, functools.partial(move_body, cost=cost, choose=choose))
 
-    return rewrite_pairs(graph, rewrite)
+
+def move_body(
+    first: Node, second: Node, values: list[Var], cost: CostModel, choose: Chooser
+) -> tuple[list[Node], list[Node]]:
+    if first.op == "scan":
+        return _move_scan_body(first, second, values, cost, choose)
+    if first.op == "cond":
+        inside = functools.partial(recompute_bodies, cost=cost, choose=choose)
+        first, second = move_branches(first, second, values, cost, choose, inside)
+        return [first], [second]
+    return _move_shard_map_body(first, second, values)
 
 
 def _joined_body(second: Node, made: dict[Var, Var], prologue: list[Node], inputs: list[Var]) -> Graph:

@@ -23,13 +23,15 @@ from collections.abc import Callable, Iterator, Sequence
 import jax
 import numpy as np
 
-from autofit.graph import Const, Graph, Node, Var, prune, regions
-from autofit.rewrite.remat._loops import rewrite_pairs
+from autofit.cost import CostModel
+from autofit.graph import Const, Graph, Node, Var, is_tiled, prune, regions
+from autofit.rewrite.remat._loops import Chooser, move_body, rewrite_pairs
 
 # Given a loop's length: the steps in a segment, and the number of segments that are run again.
 Segmenting = Callable[[int], tuple[int, int]]
-# The gentlest nestings run one segment again, of these shares of the loop. The next cut it in equal parts.
-_SINGLE_SEGMENTS, _EQUAL_PARTS = (1 / 4, 1 / 3), (2, 3, 4, 8)
+# The gentlest nestings run one segment again, of these shares of the loop. The next cut it in equal parts,
+# where half a part more goes to the tail.
+_SINGLE_SEGMENTS, _EQUAL_PARTS = (1 / 4, 1 / 3), (2, 3, 3.5, 4, 4.5, 8)
 # One more level of checkpoints pays for each factor of this many steps, up to a limit on compile time.
 _STEPS_PER_LEVEL, _MOST_LEVELS = 8, 3
 
@@ -40,7 +42,7 @@ def segmentings(longest: int) -> Iterator[list[Segmenting]]:
         yield [lambda n, share=share: (int(n * share), 1)]  # type: ignore[misc]
     for parts in _EQUAL_PARTS:
         if parts * parts <= longest:
-            yield [lambda n, parts=parts: (n // parts, parts - 1)]  # type: ignore[misc]
+            yield [lambda n, parts=parts: (int(n / parts), int(parts) - 1)]  # type: ignore[misc]
     for levels in range(1, 1 + min(_MOST_LEVELS, int(math.log(max(longest, 1), _STEPS_PER_LEVEL)))):
         yield [_root(level) for level in range(levels + 1, 1, -1)]
 
@@ -64,10 +66,10 @@ def nest(graph: Graph, levels: Sequence[Segmenting], added: set[Var]) -> Graph:
     consumers = graph.consumers()
 
     def rewrite(first: Node, second: Node, values: list[Var]) -> tuple[list[Node], list[Node]]:
-        if first.op != "scan" or first.params["reverse"] == second.params["reverse"]:
+        if not _can_be_parted(first, second):
             return [first], [second]
         steps, segments = levels[0](first.params["length"])
-        if steps < 2 or segments < 1 or not first.repeatable or second.effectful:
+        if steps < 2 or segments < 1:
             return [first], [second]
         values = [v for v in values if consumers[v] == [second]]
         there, back = _IndexedLoop(first, values, False), _IndexedLoop(second, values, True)
@@ -75,6 +77,37 @@ def nest(graph: Graph, levels: Sequence[Segmenting], added: set[Var]) -> Graph:
         return _nest_pair(there, back, steps, segments, lambda body: nest(body, levels[1:], added))
 
     return rewrite_pairs(graph, rewrite)
+
+
+def in_two_parts(graph: Graph, cost: CostModel, lean: Chooser, rich: Chooser, share: float) -> Graph:
+    """Each loop's last `share` of steps keep what `rich` chooses, and all else what `lean` does."""
+    consumers = graph.consumers()
+
+    def rewrite(first: Node, second: Node, values: list[Var]) -> tuple[list[Node], list[Node]]:
+        def indexed(choose: Chooser) -> tuple[_IndexedLoop, _IndexedLoop]:
+            (there,), (back,) = move_body(first, second, values, cost, choose)
+            stacks = [*(v for v in values if consumers[v] == [second]), *there.outputs[len(first.outputs) :]]
+            return _IndexedLoop(there, stacks, False), _IndexedLoop(back, stacks, True)
+
+        length = first.params["length"] if _can_be_parted(first, second) and not is_tiled(first) else 0
+        if steps := int(share * length):
+            (head, head_back), (tail, tail_back) = indexed(lean), indexed(rich)
+            if head_back.updated == tail_back.updated:
+                numbers = np.arange(length)
+                early, late = np.split(numbers, [length - steps])
+                if first.params["reverse"]:
+                    late, early = np.split(numbers, [steps])
+                stacks: list[dict[Var, Var]] = [{}, {}]
+                forward = _in_turn((head, tail), (early, late), stacks)
+                return forward, _in_turn((tail_back, head_back), (late, early), stacks[::-1])
+        return move_body(first, second, values, cost, lean)
+
+    return rewrite_pairs(graph, rewrite)
+
+
+def _can_be_parted(first: Node, second: Node) -> bool:
+    is_reversed = first.op == "scan" and first.params["reverse"] != second.params["reverse"]
+    return is_reversed and first.repeatable and not second.effectful
 
 
 class _IndexedLoop:
@@ -125,6 +158,16 @@ class _IndexedLoop:
         inputs = [*consts, *carry, steps, *(stacks[v] for v in self.taken)]
         outputs = [*(v.like() for v in self.end), *(stacks[v] for v in self.given)]
         return _scan(self.scan, _fresh(self.body), inputs, outputs, len(consts), len(carry), length)
+
+
+def _in_turn(
+    loops: Sequence[_IndexedLoop], steps: Sequence[np.ndarray], stacks: Sequence[dict[Var, Var]]
+) -> list[Node]:
+    """Two forms of one loop, each over its own steps."""
+    (one, other), carried = loops, len(loops[0].end)
+    start = one.run(one.consts, one.start, _numbers(steps[0]), stacks[0])
+    rest = other.run(other.consts, start.outputs[:carried], _numbers(steps[1]), stacks[1])
+    return [*one.blanks, start, rest.replace(outputs=[*other.end, *rest.outputs[carried:]])]
 
 
 def _fresh(body: Graph) -> Graph:
