@@ -77,13 +77,11 @@ def _tested(kernel: str, formula: Formula, types: Sequence[Any], gives_bias: boo
             output, pull_back = jax.vjp(lambda *first: plain(*first, *xs[count:]), *varied)
             return output, *pull_back(cotangent.astype(dtype))
 
-    ways = in_kernel, functools.partial(plainly, dtype), functools.partial(plainly, np.float32)
+    ways = [jax.jit(in_kernel), *(jax.jit(functools.partial(plainly, each)) for each in (dtype, np.float32))]
     try:
         with compat.eagerly(), jax.set_mesh(None):
             draws = jax.device_put([arguments(*draw) for draw in _DRAWS], device)
-            results = [
-                [np.asarray(x, np.float64) for xs in draws for x in run(*xs)] for run in map(jax.jit, ways)
-            ]
+            results = [[np.asarray(x, np.float64) for xs in draws for x in way(*xs)] for way in ways]
     except Exception as error:  # A library may raise anything, and the step can do without it.
         return f"it did not run: {str(error).strip().partition(chr(10))[0] or type(error).__name__}"
     for name, found, plain, exact in zip(_RESULTS[: 1 + count] * len(_DRAWS), *results):

@@ -108,7 +108,7 @@ def _within(graph: Graph, cost: CostModel, limit: float) -> Graph:
 @remembered
 def _variants(graph: Graph, cost: CostModel) -> list[_Variant]:
     """Ways to treat the loops of a graph, each slower and smaller than the one before."""
-    start, found = _score(graph, cost), []
+    start, found = _score(graph, cost), list[_Variant]()
     if moved := [each.scored for each in _with_bodies_moved(graph, cost)]:
         found += map(_Variant, moved)
         loops = [node for node in graph.nodes if node.bodies and not is_tiled(node)]
