@@ -27,6 +27,7 @@ from bench import (
     large_models,
     largest_batch,
     long_context,
+    many_cards,
     overhead,
     published,
     scaling,
@@ -49,6 +50,7 @@ SECTIONS = {
     "repeated": vit_l16.run_repeated,
     "long-context": long_context.run,
     "sharding": sharding.run,
+    "sequence": many_cards.run,
     "large-models": large_models.run,
     "offloading": large_models.run_offloading,
     "scaling": scaling.run,
@@ -70,6 +72,7 @@ _WITHOUT_CUDA = {
     "attention",
     "long-context",
     "sharding",
+    "sequence",
     "large-models",
     "offloading",
 }
@@ -88,7 +91,7 @@ def parse_flags() -> argparse.Namespace:
         choices=LARGE,
         help="to compile for tpu-v5e (default: scanned, if among --models)",
     )
-    add("--shard-targets", nargs="*", default=["h100:8"], metavar="TARGET", help="for sharding")
+    add("--shard-targets", nargs="*", default=["h100:8"], metavar="TARGET", help="for sharding and sequence")
     add(
         "--long-targets",
         nargs="*",
@@ -97,6 +100,7 @@ def parse_flags() -> argparse.Namespace:
         help="for long-context, large-models and offloading",
     )
     add("--long-rows", nargs="*", choices=long_context.CASES, default=list(long_context.CASES))
+    add("--sequence-rows", nargs="*", choices=many_cards.CASES, default=list(many_cards.CASES))
     add("--rounds", type=int, default=12, help="timed rounds in each of two passes")
     add("--hand-only", action="store_true", help="measure only the hand recipes, which fills their cache")
     add(
@@ -138,8 +142,9 @@ def main() -> int:
         flags.hand_only,
         HandCache(flags.cache),
         with_compilers(flags.long_targets, "long-context", "large-models", "offloading"),
-        with_compilers(flags.shard_targets, "sharding"),
+        with_compilers(flags.shard_targets, "sharding", "sequence"),
         flags.long_rows,
+        flags.sequence_rows,
     )
     results, start, failed = Results(flags.output), time.monotonic(), []
     for section in flags.sections:

@@ -11,6 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from packed import BUDGET, SGD, decoder_args, decoder_loss, twenty_steps
 from steps import batch, mapped_sgd, sgd, weights
 from unsharded import scanned_args, scanned_loss, training
 
@@ -50,6 +51,17 @@ def with_no_mesh_code(index):
         "shard": up.addressable_data(0).shape,
         "up": multihost_utils.process_allgather(up, tiled=True)[:, :, :4].tolist(),
         "other batches": error_of(lambda: fitted(*state, x + index)),
+    }
+
+
+def along_the_sequence(rows):
+    fitted = autofit.fit_memory(BUDGET, placement="allow-shard")(training(decoder_loss, SGD))
+    losses, params = twenty_steps(fitted, rows)
+    head = multihost_utils.process_allgather(params["head"], tiled=True)
+    return {
+        "devices": fitted.tune(*decoder_args(rows)).plan.shard_sequence,
+        "losses": losses.tolist(),
+        "head": head[:, :4].tolist(),
     }
 
 
@@ -108,6 +120,7 @@ def main(port, index):
     for name, devices in {"messages": jax.devices(), "messages on three": jax.devices()[:0:-1]}.items():
         seen[name] = Peers(devices).gather({"from": index, "text": "é " * 5000 * index})
     seen["no mesh code"] = with_no_mesh_code(index)
+    seen["sequences"] = [along_the_sequence(rows) for rows in (1, 2)]
     print(json.dumps(seen))
 
 

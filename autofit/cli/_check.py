@@ -138,7 +138,10 @@ def _sizes(flags: argparse.Namespace, config: Config, trial: _Trial) -> _Sizes:
         return _Sizes(config.along(name, batch), least, found, name, words, _POWER_OF_OTHER_SIZES)
     if given:
         return _Sizes(config, given, given)
-    multiple = math.lcm(config.batch_multiple(_ANY_BATCH_SIZE), trial.plan.shard_devices or 1)
+    multiple = math.lcm(
+        config.batch_multiple(_ANY_BATCH_SIZE),
+        (trial.plan.shard_devices or 0) // trial.plan.shard_sequence or 1,
+    )
     least = _LEAST_ROWS * max(slices, 2) * multiple
     largest = usual if isinstance(usual, int) else _GROWTH_WITH_NO_BATCH_SIZE * least
     return _Sizes(config, check_batch_size(min(least, largest)), largest)

@@ -1,7 +1,8 @@
 """What a graph is estimated to cost on a device. Only a compiled figure is ever called a fit. Internal."""
 
 from autofit.cost._boundary import Boundary
-from autofit.cost._collectives import gathered, is_reduced
+from autofit.cost._collectives import gathered, is_reduced, summed_over
+from autofit.cost._constants import MEMORY_OVER_LINKS
 from autofit.cost._flops import flops, node_flops
 from autofit.cost._fusion import Fusion
 from autofit.cost._kernels import ATTENTION_READERS, AttentionCall

@@ -8,8 +8,9 @@ ring of `n` devices, each sends `(n - 1) / n` of an array to gather or scatter i
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from autofit.cost._kernels import ATTENTION_READERS
 from autofit.graph import BARRIER, MeshAxis, Node, Var, analogue, kinds
-from autofit.graph.axes import Axis, NodeAxes, Slicing
+from autofit.graph.axes import Axis, NodeAxes, Slicing, shifted
 
 # Collectives that a step spells out, with how many times each device sends the largest of their arrays.
 _PASSES = {
@@ -39,6 +40,9 @@ def traffic(node: Node) -> Traffic:
     if node.op in _PASSES:
         largest = max(v.bytes for v in (*node.inputs, *node.outputs))
         return Traffic(_PASSES[node.op] * largest, node.params.get("axis_size", 2))
+    if node.op in ATTENTION_READERS and (devices := ATTENTION_READERS[node.op](node).swapping) > 1:
+        swapped = sum(v.bytes for v in (*node.inputs, *node.outputs) if v.sharding)
+        return Traffic(swapped * (devices - 1) / devices, devices)
     if shards := [v.shards for v in node.inputs if v.sharding]:
         return Traffic(sum(transfer.sent for transfer in _transfers(node)), max(shards))
     return _NO_TRAFFIC
@@ -52,6 +56,12 @@ def gathered(node: Node) -> list[Var]:
 def is_reduced(node: Node) -> bool:
     """Whether each device makes only its part of a sum."""
     return any(v in node.outputs for v, *_ in _transfers(node))
+
+
+def summed_over(node: Node) -> set[object]:
+    """The mesh axes along which it does."""
+    names, rule = {axis.name for v in node.inputs for axis in v.sharding}, NodeAxes(analogue(node))
+    return {name for name in names if any(v in node.outputs for v, *_ in _over_axis(name, node, rule))}
 
 
 def added_bytes(node: Node) -> dict[Var, int]:
@@ -84,6 +94,8 @@ def _over_axis(name: object, node: Node, rule: NodeAxes) -> Iterator[_Transfer]:
         rows = v.shape[axis.dim] // size if v.shape[axis.dim] % size == 0 else 1
         slicings = rule.follow(v, Axis(axis.dim + len(v.shape), 1, max(rows, 1)))
         if wanted and any(_agrees(slicing.outputs[0], result, wanted) for slicing in slicings):
+            continue
+        if wanted == axis and result in shifted(node, v, axis.dim):
             continue
         if any(_is_partial_sum(slicing, node, held, wanted) for slicing in slicings):
             is_summed = True

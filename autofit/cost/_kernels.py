@@ -24,6 +24,7 @@ class AttentionCall(NamedTuple):
       mask_bytes: The size of one head's dense mask or bias, which skips nothing. Each head reads it anew.
       workspace: An estimate of the bytes that it takes besides its operands and results.
       moved_bytes: What is read and written around the kernel, for each head.
+      swapping: How many devices swap their parts of the sequence for heads, before it and after.
     """
 
     kernel: str
@@ -37,6 +38,7 @@ class AttentionCall(NamedTuple):
     mask_bytes: float = 0
     workspace: int = 0
     moved_bytes: float = 0
+    swapping: int = 1
 
     @property
     def keys_seen(self) -> float:

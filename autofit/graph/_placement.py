@@ -11,7 +11,7 @@ from autofit.graph._equinox import analogue
 from autofit.graph._flow import links
 from autofit.graph._ir import BARRIER, Const, Graph, MeshAxis, Node, Sharding, Var
 from autofit.graph._meshes import axis_names
-from autofit.graph.axes import Axis, NodeAxes
+from autofit.graph.axes import Axis, NodeAxes, shifted
 
 # XLA's propagation runs to a fixpoint. The second sweep here reaches what only a backward step revealed.
 _SWEEPS = 2
@@ -105,7 +105,7 @@ class _Spread:
     def __init__(self) -> None:
         self.found: dict[Var, dict[Any, MeshAxis]] = {}
         self.pinned: set[Var] = set()
-        self.padded: set[int] = set()  # Sizes that a constraint shards although they do not divide.
+        self.padded: set[int] = set()  # Sizes that are sharded although they do not divide.
 
     def pin(self, v: Var, sharding: Sharding, is_open: bool = False) -> None:
         """If it `is_open`, `v` may still be offered other axes."""
@@ -132,7 +132,7 @@ class _Spread:
             self.hand_on(node)
         elif not node.bodies:
             self.follow(node, sources, forward)
-        elif not regions.rule(node).is_manual:
+        elif not regions.rule(node).is_manual or _manual_axes(node) < set(node.params["mesh"].axis_names):
             self.hand_on(node)
             for body in node.bodies:
                 self.sweep(body)
@@ -145,6 +145,9 @@ class _Spread:
             return
         rule, followed = NodeAxes(analogue(node)), {}
         for v, (name, dim, size) in sharded:
+            for u in shifted(node, v, dim):
+                self.padded.add(u.shape[dim])
+                self.offer(u, MeshAxis(name, dim, size))
             # Each device's shard is followed as one row. An uneven dimension is followed entry by entry.
             shard = max(v.shape[dim] // size, 1) if v.shape[dim] % size == 0 else 1
             for slicing in rule.follow(v, Axis(dim + len(v.shape), inner=shard)):
@@ -157,6 +160,14 @@ class _Spread:
                         self.offer(u, MeshAxis(name, axis.dim - len(u.shape), size))
 
     def hand_on(self, node: Node) -> None:
+        manual = _manual_axes(node)
         for a, b, _ in links(node):
-            self.offer(b, *self.found.get(a, {}).values())
-            self.offer(a, *self.found.get(b, {}).values())
+            for source, v in ((a, b), (b, a)):
+                self.offer(
+                    v, *(axis for axis in self.found.get(source, {}).values() if axis.name not in manual)
+                )
+
+
+def _manual_axes(node: Node) -> set[Any]:
+    """Those that a `shard_map` takes. Inside it, XLA still shards over the others."""
+    return set(node.params.get("newly_manual_axes", ()))

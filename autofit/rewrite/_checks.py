@@ -86,6 +86,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "tiles": _by_kind(tiles.KINDS, _count, off=1),
     "shard": lambda name, value: check_choice("last thing to shard", value, shard.RUNGS),
     "shard_devices": lambda name, value: _count(name, value, MAX_DEVICES),
+    "shard_sequence": lambda name, value: _count(name, value, MAX_DEVICES),
     "shard_batch_axes": _axes,
     "offload": _by_kind(offload.KINDS, _share, off=0),
     "offload_residuals": _share,

@@ -36,6 +36,7 @@ class Plan:
       layerwise: Update each layer inside the backward loop.
       shard: The last thing to shard, of "batch", "optimizer", "gradients" and "weights".
       shard_devices: How many devices a step with no mesh code is sharded over. By default, the target's.
+      shard_sequence: How many devices share each sequence. The batch is spread over the rest.
       shard_batch_axes: Like `batch_axes`, for the axis to spread over the devices.
       offload: The share of each kind of state to keep in host memory, such as `{"weights": 0.5}`.
       offload_residuals: The share of the residuals that waits in host memory.
@@ -57,6 +58,7 @@ class Plan:
     layerwise: bool = False
     shard: str | None = None
     shard_devices: int | None = None
+    shard_sequence: int = 1
     shard_batch_axes: tuple[tuple[str, int], ...] = ()
     offload: Any = ()
     offload_residuals: float = 0.0
@@ -73,6 +75,11 @@ class Plan:
         for name, value in vars(self).items():
             if value is not _DEFAULTS[name]:
                 object.__setattr__(self, name, checked(name, value))
+        if (self.shard_devices or 0) % self.shard_sequence:
+            raise InputError(
+                f"shard_sequence={self.shard_sequence} does not divide shard_devices={self.shard_devices}, "
+                "so they make no mesh. Change either."
+            )
         if self.remat is None:
             object.__setattr__(self, "remat_for", None)
 

@@ -12,6 +12,7 @@ from bench import (
     estimates,
     largest_batch,
     long_context,
+    many_cards,
     overhead,
     published,
     scaling,
@@ -38,7 +39,7 @@ class Goal(NamedTuple):
 def summary(tables: Tables) -> list[dict[str, Any]]:
     """One row for each goal that has figures."""
     rows = []
-    for group in (_time, _long_context, _batch, _memory_estimate, _tuning, _rewrites):
+    for group in (_time, _long_context, _many_cards, _batch, _memory_estimate, _tuning, _rewrites):
         for measure, values, reduce, relation, limit, basis in group(tables):
             if values:
                 result = reduce(values)
@@ -114,6 +115,28 @@ def _long_context(tables: Tables) -> Iterator[Goal]:
     yield Goal(measure, figure("tokens", "longest"), min, "at least", 262_144, "compiled")
     longer = ratio("tokens", "longest", "longest", expert)
     yield Goal(f"{measure}, against the expert's", longer, min, "at least", 2, "compiled")
+
+
+def _many_cards(tables: Tables) -> Iterator[Goal]:
+    def figure(name: str, **case: str) -> list[float]:
+        """A refusal counts as infinitely slow, and as endless compiles."""
+        return [each.get(name, math.inf) for each in _rows(tables, many_cards.TABLE, target="h100:8", **case)]
+
+    seconds, measure = "estimated s", "Llama 3 8B on eight cards"
+    yield Goal(
+        f"{measure}, 1048576: seconds a step",
+        figure(seconds, row="1048576"),
+        max,
+        "at most",
+        420,
+        "estimated",
+    )
+    alone = _rows(tables, long_context.TABLE, target="h100", row="131072", step=long_context.AUTOFIT)
+    faster = [one.get(seconds, 0) / eight for one, eight in zip(alone, figure(seconds, row="131072"))]
+    yield Goal(f"{measure}, 131072: speed against one", faster, min, "at least", 7, "estimated")
+    yield Goal(
+        "One sequence on eight cards: compiles for a fit", figure("compiles"), max, "at most", 4, "counted"
+    )
 
 
 def _batch(tables: Tables) -> Iterator[Goal]:

@@ -23,6 +23,7 @@ class Settings:
     long_targets: Sequence[str] = ("h100",)
     shard_targets: Sequence[str] = ("h100:8",)
     long_rows: Sequence[str] = ()
+    sequence_rows: Sequence[str] = ()
 
 
 def compiled_for(target: str) -> str:

@@ -83,6 +83,16 @@ def collective_bytes(hlo: str) -> dict[str, int]:
     return dict(found)
 
 
+def largest_collective(hlo: str) -> tuple[int, str]:
+    """The bytes of the largest array that any collective gives one device, and what it is in words."""
+    found = (
+        (_bytes(array), f"{kind} of {array}")
+        for result, kind, *_ in _COLLECTIVE.findall(hlo)
+        for array in re.findall(r"\w+\[[\d,]*\]", result)
+    )
+    return max(found, default=(0, "none"))
+
+
 def _trips(loop: str, bodies: dict[str, str]) -> int:
     """XLA notes the count on a GPU and on the CPU. Elsewhere it is the bound in the loop's test."""
     if known := re.search(r'known_trip_count"?:\s*\{"?n"?:\s*"?(\d+)', loop):

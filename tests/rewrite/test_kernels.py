@@ -167,11 +167,11 @@ def test_mosaic_compiles_with_no_card(monkeypatch):
     assert TECHNIQUE.adapted(Plan(kernels="mosaic"), newer) == Plan(kernels="cudnn")
 
 
-def test_only_a_sharded_batch_divides_a_kernels_time():
+def test_a_sharded_batch_or_sequence_divides_a_kernels_time_and_a_sharded_width_does_not():
     fused = rewrite(graph.trace(both_passes(WAYS["causal"][0]), *operands()), Plan(kernels="cudnn"))
 
     def heads_on_a_device(dim):
         placed = graph.place(fused, [(graph.MeshAxis("x", dim - 4, 2),)] * 4)
         return attention_call(attention.calls(placed)[0]).heads
 
-    assert (heads_on_a_device(0), heads_on_a_device(1)) == (4, 8)
+    assert list(map(heads_on_a_device, (0, 1, 3))) == [4, 4, 8]

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 from helpers import assert_same
+from packed import SGD, decoder_loss, twenty_steps
 from steps import batch, finish, sgd, start_python, weights
 from unsharded import scanned_args, scanned_loss, training
 
@@ -49,6 +50,16 @@ def test_a_step_with_no_mesh_code_trains_across_them(seen):
         assert_same(np.array(losses), np.float32(process["losses"]))
         assert_same(state[0]["up"][:, :, :4], np.float32(process["up"]))
         assert process["other batches"] == "InputError"
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_packed_sequences_train_across_them(seen, rows):
+    losses, params = twenty_steps(jax.jit(training(decoder_loss, SGD)), rows)
+    for process in (process["sequences"][rows - 1] for process in seen):
+        assert process["devices"] == 4 // rows
+        assert_same(
+            (losses, params["head"][:, :4]), (np.float32(process["losses"]), np.float32(process["head"]))
+        )
 
 
 def test_they_share_the_plan_of_the_smaller_budget(seen):

@@ -8,7 +8,7 @@ A dimension in no factor mixes rows, and so does every dimension of a primitive 
 """
 
 from autofit.graph.axes import _arrays, _collectives, _cudnn, _linalg, _random  # They fill `RULES`.
-from autofit.graph.axes._follow import REGROUPING, Axis, NodeAxes, Slicing, follow
+from autofit.graph.axes._follow import REGROUPING, SHIFTS, Axis, NodeAxes, Slicing, follow, shifted
 from autofit.graph.axes._pallas import grid_factors
 from autofit.graph.axes._reasons import REASONS, held_whole, why_whole
 from autofit.graph.axes._table import ADDENDS, RULES, Factor, Rule, rule

@@ -36,11 +36,25 @@ class Slicing(NamedTuple):
 
 # These move rows between dimensions, so they are followed one axis at a time.
 REGROUPING = ("reshape", "concatenate", "split", "slice", "pad", "tile")
+SHIFTS = frozenset({"slice", "pad", "concatenate"})
+# A shift changes a length by at most this share.
+_SHIFTED_SHARE = 1 / 8
 
 
 def follow(node: Node, v: Var, axis: Axis) -> list[Slicing]:
     """The ways to run `node` on slices in which its operand or result `v` is sliced along `axis`."""
     return NodeAxes(node).follow(v, axis)
+
+
+def shifted(node: Node, v: Var, dim: int) -> list[Var]:
+    """The operands and results in which `node` moves that dimension of `v` a little, as `x[:, :-1]` does.
+
+    They cannot be sliced together. But XLA shards them alike, and passes the shards' edges to neighbours.
+    """
+    if node.op not in SHIFTS:
+        return []
+    values, length = (*node.inputs, *node.outputs), v.shape[dim]
+    return [u for u in values if u.shape and 0 < abs(u.shape[dim] - length) <= _SHIFTED_SHARE * length]
 
 
 class _Factors:

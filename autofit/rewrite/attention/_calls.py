@@ -23,6 +23,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from autofit import cost
 from autofit.graph import Graph, Node, axes, named_shardings
 from autofit.rewrite.attention import _rows as rows
+from autofit.rewrite.attention._across import Swap, padded_heads
 from autofit.rewrite.attention._kernel import Call
 from autofit.rewrite.attention._libraries import KERNELS, Mosaic
 
@@ -79,7 +80,13 @@ def _run(op: str, platform: str, *operands: Any, sharding: Any = None, **params:
     if sharding is None:
         saved = operands[-_SAVED:]
         return list(rows.forward(kernel, call) if op == FORWARD else rows.backward(kernel, call, *saved))
-    mesh, (batch, heads), (taken, given) = sharding.mesh.abstract_mesh, sharding.spec, _head_dims(op, call)
+    mesh, (batch, heads, sequence) = sharding.mesh.abstract_mesh, sharding.spec
+    taken, given = _head_dims(op, call)
+    if sequence:
+        swap = Swap(call, mesh, batch, heads, sequence)
+        swapped = swap.operands(operands, taken, has_cotangent=op == BACKWARD)
+        results = _run(op, platform, *swapped, sharding=swap.by_heads, **params)
+        return swap.results(results, given, are_gradients=op == BACKWARD)
 
     def spec(dim: int, shape: Sequence[int] = call.shape) -> PartitionSpec:
         return PartitionSpec(
@@ -110,14 +117,15 @@ def _lower(op: str, ctx: Any, *operands: Any, **params: Any) -> Any:
 
 
 def _spread(node: Node) -> list[dict[Any, int]]:
-    """The mesh axes that divide its batch, and its heads. Along any other, every device runs all of it."""
+    """The mesh axes that divide its batch, its heads and its sequence. Along any other, it runs whole."""
     query, key = node.inputs[:2]
     found = ((query.sharded_over(dim), key.shape[dim]) for dim in (0, 2))
-    return [sizes if length % math.prod(sizes.values()) == 0 else {} for sizes, length in found]
+    even = [sizes if length % math.prod(sizes.values()) == 0 else {} for sizes, length in found]
+    return [*even, query.sharded_over(1)]
 
 
 def with_shardings(graph: Graph) -> Graph:
-    """No partitioner can see into a kernel, so each call is told how its batch and its heads are spread."""
+    """No partitioner can see into a kernel, so each call is told how its batch, heads and sequence lie."""
     named = [s.mesh for node in graph.walk() for s in named_shardings(node) if s is not None]
     typed = [v.aval.sharding.mesh for v in graph.inputs if v.shape]
 
@@ -154,23 +162,28 @@ def priced(node: Node) -> cost.AttentionCall:
         node.op == BACKWARD,
     )
     (batch, heads, queries, keys), kernel = call.shape, KERNELS[name]
-    values, shares = (
+    values, (examples, by_head, devices) = (
         (*node.inputs, *node.outputs),
-        math.prod(n for sizes in _spread(node) for n in sizes.values()),
+        (math.prod(s.values()) for s in _spread(node)),
     )
-    repeats = max(v.shards for v in values) // shares
-    gathered = sum(v.total_bytes for v in values) if repeats > 1 else 0
+    repeats = max(v.shards for v in values) // (examples * by_head * devices)
+    copies = sum(v.total_bytes for v in values) if repeats * devices > 1 else 0
+    padded = padded_heads(call, by_head * devices)
+    # A dense mask that the heads share is built on each device that has some of them.
+    masks = sum(x.size * x.dtype.itemsize for x in kernel.dense(call) if x.ndim < 4 or x.shape[1] == 1)
+    workspace = (rows.workspace(kernel, call, backward) + copies) * padded // heads + (devices - 1) * masks
     return cost.AttentionCall(
         "cudnn" if name == "reference" else name,
-        repeats * batch * heads,
+        repeats * batch * padded,
         queries,
         keys,
         max(call.query.shape[3], call.value.shape[3]),
         *kernel.skips(call, backward),
         backward,
         sum(math.prod(x.shape[2:]) * x.dtype.itemsize for x in kernel.dense(call)),
-        repeats * (rows.workspace(kernel, call, backward) + gathered),
+        repeats * workspace,
         moved_bytes=rows.moved_bytes(kernel, call, backward) / (batch * heads),
+        swapping=devices,
     )
 
 

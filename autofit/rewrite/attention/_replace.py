@@ -84,7 +84,7 @@ class Replacement:
         if any(len(term.width) != 1 for term in self._roles.values()):
             raise NotFusedError("its heads are not vectors")
         if any(t.var.sharded_over(d) for t in self._roles.values() for d in _holding(t, [*positions, *keys])):
-            raise NotFusedError("its sequence is sharded. Shard the batch or the heads")
+            raise NotFusedError("the step shards its sequence. Leave that to `placement`")
 
     def _layout(self, role: str, term: Term) -> Layout:
         return (

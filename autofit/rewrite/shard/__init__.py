@@ -1,4 +1,4 @@
-"""Sharding the batch and the state, on JAX's own shardings and XLA's partitioner.
+"""Sharding the batch, the sequence and the state, on JAX's own shardings and XLA's partitioner.
 
     jax.jit(step, in_shardings=(state, rows), out_shardings=(state, None))   # and inside the step:
     h = with_sharding_constraint(h @ w, rows)

@@ -1,33 +1,49 @@
 """Where each argument and result lives on each rung, and the program that keeps them there."""
 
 import functools
+import itertools
+import operator
 from typing import Any
 
 from jax.sharding import NamedSharding
 
 from autofit._base.units import format_bytes
-from autofit.graph import MeshAxis, Phase, Program, Role, Var, is_on_host, place, successors
-from autofit.rewrite.shard._batch import MEETINGS, Batch
+from autofit.cost import ATTENTION_READERS
+from autofit.graph import Graph, MeshAxis, Node, Phase, Program, Role, Var, is_on_host, place, successors
+from autofit.graph.axes import Axis
+from autofit.rewrite.shard._batch import MEETINGS, Batch, along, spread_over
 from autofit.rewrite.shard._constraints import constrained, named
 from autofit.rewrite.shard._dimensions import Dimensions, worth_sharding
+from autofit.rewrite.shard._gathers import gathers
+from autofit.rewrite.shard._heads import Heads
+from autofit.rewrite.shard._sequence import tokens
+from autofit.rewrite.shard._sums import with_wide_sums
 
 # From the least traffic to the most. Each shards what those before it do.
 RUNGS = ("batch", "optimizer", "gradients", "weights")
 # Arguments that cannot be divided are named once they add this share to what a device holds.
 _NAMED_SHARE = 0.1
+# An axis that the devices do not divide is padded. From this many rows on each, that wastes little.
+_MANY_ROWS = 4
+# Where the batch would fill the devices, a sequence is spread only if it leaves each this many tokens.
+_MANY_TOKENS = 1024
 Shardings = dict[Var, tuple[MeshAxis, ...]]
 
 
 class Layout:
     """One program on one mesh of automatic axes. `batch_axes` maps input positions to dimensions."""
 
-    def __init__(self, program: Program, mesh: Any, is_new_mesh: bool, batch_axes: dict[int, int]) -> None:
+    def __init__(
+        self, program: Program, mesh: Any, is_new_mesh: bool, batch_axes: dict[int, int], for_sequence: int
+    ) -> None:
         self._program, self._mesh, self._is_new_mesh = program, mesh, is_new_mesh
+        self._batch_axes, self._for_sequence = batch_axes, for_sequence
         graph, sizes = (
             program.graph,
             {name: size for name, size in mesh.shape.items() if size > 1 or is_new_mesh},
         )
-        self._batch = Batch(graph, sizes, {graph.inputs[i]: dim for i, dim in batch_axes.items()})
+        self._batch = Batch(program, sizes, batch_axes, for_sequence)
+        self._heads = Heads(graph, self._batch) if self._batch.sequence else None
         dimensions = Dimensions(graph, sizes)
         self._optimizer: Shardings = {}
         self._weights: Shardings = {}  # With whatever else the model reads, such as frozen weights.
@@ -42,9 +58,37 @@ class Layout:
 
     def rungs(self) -> list[str]:
         """Those that shard something more than the one before."""
-        spreads = bool(self._batch.axes) and not self._batch.is_spread
+        spreads = self._batch.sequence or (self._batch.axes and not self._batch.is_spread)
         adds = (spreads, self._optimizer, self._gradients, self._weights)
         return [rung for rung, added in zip(RUNGS, adds) if added]
+
+    def sequence_counts(self, per_host: int) -> list[int]:
+        """How many devices the sequence could take: as few as the batch leaves over, a host's, or all."""
+        if (found := tokens(self._program, self._batch_axes)) is None:
+            return [1]
+        held = spread_over(found.batch)
+        free = [size for name, size in self._batch.free.items() if name not in held]
+        counts = list(itertools.accumulate(reversed(free), operator.mul, initial=1))
+        devices, length = counts[-1], found.sequence.rows
+        if self._is_new_mesh:
+            counts = [count for count in range(1, devices + 1) if devices % count == 0]
+        rows = found.batch.rows if found.batch and not held else 1
+        counts = [n for n in counts if _fills(length, n) and _fills(rows, devices // n)] or [1]
+        if not found.attends:  # Then the step may scan along its sequence, and gain nothing.
+            return list(dict.fromkeys([counts[0], 1]))
+        wider = (max((n for n in counts if n <= most), default=1) for most in (per_host, devices))
+        return sorted({counts[0], *(n for n in wider if n > counts[0] and length >= _MANY_TOKENS * n)})
+
+    def note(self) -> str:
+        """Where the sequence may be gathered, or why something else is spread than the plan says."""
+        if self._heads:
+            return gathers(self._program.graph, self._batch, self._heads)
+        if self._for_sequence > 1:
+            return "The step has no sequence, or its mesh no free axis for one, so none is spread."
+        found = self._batch.axes and not self._batch.is_spread and tokens(self._program, self._batch_axes)
+        if found and not found.batch and self._mesh.size > 1:
+            return "The batch has one row, so another axis is spread in its place. Set shard_sequence."
+        return ""
 
     def replicated_bytes(self) -> int:
         """What each device holds of the arguments that could be sharded further."""
@@ -80,7 +124,12 @@ class Layout:
             if self._follows(i, j):
                 v = graph.inputs[i]
                 results[j] = arguments[i].sharding or named(self._mesh, v.sharding, len(v.shape))
-        return program.with_graph(constrained(graph, self._mesh, pins)).with_arguments(arguments, results)
+        placed = program.with_graph(self._pinned(pins)).with_arguments(arguments, results)
+        return placed.with_graph(with_wide_sums(placed.graph, graph))
+
+    def _pinned(self, pins: Shardings) -> Graph:
+        graph = self._program.graph
+        return constrained(self._heads.swapped(graph, self._mesh) if self._heads else graph, self._mesh, pins)
 
     def _inputs(self, rung: str) -> Shardings:
         found = {v: self._batch.argument(v) for v in self._program.graph.inputs}
@@ -117,15 +166,35 @@ class Layout:
             and any(map(batch.holds, node.inputs))
             and not batch.holds(node.outputs[0])
         }
-        pinned = constrained(graph, self._mesh, self._rows)
+        pinned = self._pinned(self._rows)
         placed = place(pinned, [shardings[v] for v in graph.inputs])
         pairs = (pair for a, b in zip(pinned.walk(), placed.walk()) for pair in zip(a.outputs, b.outputs))
         return {v: twin.sharding for v, twin in pairs if v in sums and twin.shards > v.shards}
 
     @functools.cached_property
     def _rows(self) -> Shardings:
-        meetings = (node for node in self._program.graph.walk() if node.op in MEETINGS)
-        return {v: self._batch.rows(v) for node in meetings for v in node.outputs}
+        batch, rows = self._batch, Shardings()
+        for node in self._program.graph.walk():
+            if node.op in MEETINGS:
+                rows.update({v: batch.rows(v) for v in node.outputs})
+            elif node.op in ATTENTION_READERS and batch.positions(node.inputs[0]):
+                rows.update(_kernel_results(node, batch))
+        return rows
+
+
+def _fills(rows: int, devices: int) -> bool:
+    return rows % devices == 0 or rows >= _MANY_ROWS * devices
+
+
+def _kernel_results(call: Node, batch: Batch) -> Shardings:
+    """The sequence lies as it does in the queries, or last in the statistics. A bias's gradient is left."""
+    query, found = call.inputs[0], Shardings()
+    dim = batch.positions(query)[0].dim % len(query.shape)
+    for v in call.outputs[:3]:
+        if len(v.shape) > 3 or v.shape[2] == query.shape[dim]:
+            axis = Axis(dim if len(v.shape) > 3 else 2)
+            found[v] = (*batch.examples(v), *along(v, axis, batch.sequence_axes))
+    return found
 
 
 def _reaches(rung: str, other: str) -> bool:

@@ -7,11 +7,9 @@ from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from autofit import _compat as compat
 from autofit.graph import Node, Program, holds_gradient, meshes, source_line
+from autofit.rewrite.shard._batch import AXIS, SEQUENCE_AXIS
 from autofit.rewrite.shard._explicit import why_not_automatic
 from autofit.targets import Target
-
-# The only axis of the mesh that a step with no mesh code gets.
-AXIS = "data"
 
 
 def own_mesh(program: Program) -> Mesh | AbstractMesh | None:
@@ -19,9 +17,11 @@ def own_mesh(program: Program) -> Mesh | AbstractMesh | None:
     return next((mesh for mesh in _meshes(program) if mesh.size > 1), None)
 
 
-def new_mesh(devices: int) -> AbstractMesh:
+def new_mesh(devices: int, for_sequence: int) -> AbstractMesh:
     """It names no device, so a plan can be made for devices that are not here. Lowering fills them in."""
-    return AbstractMesh((devices,), (AXIS,), (AxisType.Auto,))
+    sizes = {AXIS: devices // for_sequence, SEQUENCE_AXIS: for_sequence}
+    sizes = {name: size for name, size in sizes.items() if size > 1} or {AXIS: 1}
+    return AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes))
 
 
 def device_count(target: Target | None) -> int:

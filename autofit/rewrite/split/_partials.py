@@ -49,15 +49,20 @@ def widened(x: Any) -> Any:
 
 def with_wide_result(node: Node, args: Sequence[Any]) -> tuple[Sequence[Any], Mapping[str, Any]]:
     """The operands and parameters with which `node` does not round its narrow result."""
-    params = dict(node.params)
     if node.op == "conv_general_dilated" and node.outputs[0].dtype == jnp.bfloat16:
-        return args, params
+        return args, node.params
+    return args if node.op in kinds.PRODUCTS else [widened(x) for x in args], wide_params(node)
+
+
+def wide_params(node: Node) -> Mapping[str, Any]:
+    """With these `node` gives float32. Unless it is a product, its operands must be in float32 too."""
+    params = dict(node.params)
     if node.op in kinds.PRODUCTS:
-        return args, {**params, "preferred_element_type": WIDE}
+        return {**params, "preferred_element_type": WIDE}
     params.update({name: WIDE for name in _RESULT_TYPES if params.get(name) is not None})
     if node.op == "scatter-add":
         params["update_jaxpr"] = _wide_addition()
-    return [widened(x) for x in args], params
+    return params
 
 
 def _wide_addition() -> Any:

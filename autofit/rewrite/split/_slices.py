@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -51,10 +51,12 @@ class PassRunner:
             v: node for node in self.sliced.nodes if node not in self.sliced.slicings for v in node.outputs
         }
         found: dict[Node, None] = {}
+        counted = _from_positions(makers) if self.spread.axes else set()
 
         def visit(v: Var) -> None:
             node = makers.get(v)
-            if node and node.op in _EXPANDING and node not in found and node not in self.sliced.blockers:
+            expands = node and (node.op in _EXPANDING or v in counted)
+            if node and expands and node not in found and node not in self.sliced.blockers:
                 for u in node.inputs:
                     visit(u)
                 found[node] = None
@@ -69,15 +71,39 @@ class PassRunner:
         rows, spread = self.sliced.labels.rows, self.spread
         values = [read(env, v) for v in self.inputs]
         # A slice's extreme is over all devices' rows, in the pass that notes it and in those that look it up.
-        if spread.stays_on_devices(self.inputs) and not any(node.op in EXTREME_OPS for node in self.nodes):
+        is_plain = not any(node.op in EXTREME_OPS for node in self.nodes)
+        if is_plain and spread.stays_on_devices(self.inputs):
             results = self._on_each_device(values)
+        elif is_plain and spread.divides_most((*self.inputs, *self.this.results), self.slices):
+            results = self._in_two_parts(values)
         else:
-            results = self._loop(values, Rows(rows, spread.groups, 0, 0), True, None)
+            results = self._loop(values, Rows(rows, spread.groups, 0, 0), self.slices)
         finished = []
         for v, x in zip(self.this.results, results):
             with under(jax.typeof(x).sharding):
                 finished.append(placed(x if x.dtype == v.dtype else x.astype(v.dtype), v.aval.sharding))
         return finished
+
+    def _in_two_parts(self, values: list[Any]) -> list[Any]:
+        """As many rows as the devices divide, each slicing its own, and then the few that are left."""
+        labels, devices = self.sliced.labels, self.spread.uneven_devices
+        most = labels.rows - labels.rows % devices
+
+        def part(rows: Rows, slices: int) -> list[Any]:
+            start, stop = rows.offset, rows.offset + rows.total
+            own = [
+                lax.slice_in_dim(x, start * a.inner, stop * a.inner, axis=a.dim) if (a := labels.of(v)) else x
+                for v, x in zip(self.inputs, values)
+            ]
+            return self._loop(own, rows, slices, first=start == 0)
+
+        parts = part(Rows(most, devices, 0, 0), self.slices), part(Rows(labels.rows - most, 1, 0, 0, most), 1)
+        return [
+            lax.concatenate(pair, axis.dim)
+            if (axis := labels.of(v))
+            else COMBINE[self.sliced.partial[v]][0](*pair)
+            for v, pair in zip(self.this.results, zip(*parts))
+        ]
 
     def _on_each_device(self, values: list[Any]) -> list[Any]:
         """Each device sums its own slices, so the sums cross devices once, after the loop."""
@@ -106,7 +132,11 @@ class PassRunner:
                 for v, x in zip(self.inputs, shards)
             ]
             results = self._loop(
-                own, Rows(rows, spread.groups // spread.devices, 0, 0, device * rows), device == 0, meshes
+                own,
+                Rows(rows, spread.groups // spread.devices, 0, 0, device * rows),
+                self.slices,
+                device == 0,
+                meshes,
             )
             results = [placed(x, jax.typeof(x).sharding.update(mesh=meshes.inside)) for x in results]
             return [
@@ -129,9 +159,16 @@ class PassRunner:
                 for v, x in zip(self.this.results, results)
             ]
 
-    def _loop(self, values: Sequence[Any], all_rows: Rows, first: Any, meshes: MeshMap | None) -> list[Any]:
+    def _loop(
+        self,
+        values: Sequence[Any],
+        all_rows: Rows,
+        slices: int,
+        first: Any = True,
+        meshes: MeshMap | None = None,
+    ) -> list[Any]:
         length = all_rows.total // all_rows.groups
-        size = math.ceil(length / self.slices)
+        size = math.ceil(length / slices)
 
         def add_slice(totals: list[Any], values: Sequence[Any], start: Any, count: int) -> list[Any]:
             rows = dataclasses.replace(all_rows, start=start, count=count, number=start // size)
@@ -186,6 +223,16 @@ class PassRunner:
             fill = identity(kind, dtype)
         with under(sharding := sharding_of(v, meshes)):
             return placed(lax.full(shape, fill, dtype), sharding)
+
+
+def _from_positions(makers: Mapping[Var, Node]) -> set[Var]:
+    """Causal masks and their fills. Tiles could not tell what these are from inside a `shard_map`."""
+    found = set[Var]()
+    for v, node in makers.items():
+        is_cheap = node.op in _EXPANDING | kinds.ELEMENTWISE and not (v.is_float and v.shape)
+        if is_cheap and all(u in found or u.is_literal for u in node.inputs):
+            found.add(v)
+    return found
 
 
 def _rows_apart(x: Any, axis: Axis | None) -> Any:

@@ -9,6 +9,9 @@ from autofit.graph.axes import Axis
 from autofit.rewrite.split._choose import Split
 from autofit.rewrite.split._typed import device_count, has_reduced_type
 
+# With fewer rows than this on each device, a second copy of a loop's body is not worth compiling.
+_MANY_ROWS = 64
+
 
 class Spread:
     """The layout of one split.
@@ -16,6 +19,7 @@ class Spread:
     Attributes:
       axes: The axes of `mesh` that the batch is sharded over.
       devices: How many devices those span.
+      uneven_devices: How many the rows are sharded over if they do not divide them. `axes` is then empty.
       groups: A slice takes as many rows from each of this many equal groups, so that all can divide it.
     """
 
@@ -25,9 +29,9 @@ class Spread:
         sliced = [v for node in split.runs for v in (*node.inputs, *node.outputs) if labels.of(v)]
         largest = max(sliced, key=lambda v: (self._graph.share(v) == 1, bool(self._over(v)), v.total_bytes))
         sizes = self._over(largest)
-        self.axes = tuple(sizes)
+        self.axes, self.uneven_devices = tuple(sizes), 1
         if labels.rows % math.prod(sizes.values()):
-            self.axes, sizes = (), {}
+            self.axes, self.uneven_devices, sizes = (), math.prod(sizes.values()), {}
         self.devices = math.prod(sizes.values())
         typed = (_divisor(v, axis) for v in sliced if (axis := labels.of(v)))
         self.groups = math.lcm(self.devices, split.sliced.groups(), math.gcd(math.lcm(*typed), labels.rows))
@@ -50,6 +54,14 @@ class Spread:
     def _over(self, v: Var) -> dict[Any, int]:
         axis = self._graph.labels.of(v)
         return v.sharded_over(axis.dim) if axis else {}
+
+    def divides_most(self, values: Sequence[Var], slices: int) -> bool:
+        """Whether it pays to set aside the rows that the devices do not divide. XLA would gather them all."""
+        labels = self._graph.labels
+        leads = all(axis.outer == 1 for v in values if (axis := labels.of(v)))
+        is_typed = any(v.aval.sharding.mesh.explicit_axes for v in values)
+        is_long = labels.rows >= self.uneven_devices * max(slices, _MANY_ROWS)
+        return self.uneven_devices > self.groups == 1 and is_long and leads and not is_typed
 
     def stays_on_devices(self, inputs: Sequence[Var]) -> bool:
         """Whether each device can loop over its own rows. That would gather weights sharded like them."""

@@ -1,5 +1,6 @@
 """The axes along which one region can be cut, and what each would cost."""
 
+import math
 from typing import NamedTuple
 
 from autofit.graph import Graph, Var, remembered
@@ -73,5 +74,5 @@ def _way(region: Graph, wide: Var, dim: int, labels: Labels) -> Way:
     summed = sum(2 * size(v) * WIDE.itemsize for v in tiling.partial)
     seeds = {i: axis.dim for i, v in enumerate(region.inputs) if (axis := labels.of(v)) and axis.is_plain}
     devices = wide.sharded_over(dim)
-    rows = labels.rows // max(devices.values(), default=1)
+    rows = labels.rows // math.prod(devices.values())
     return Way(dim, tiling, seeds, rows, bool(devices), frozenset(late), read + summed)

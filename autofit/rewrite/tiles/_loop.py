@@ -10,6 +10,7 @@ import jax
 
 from autofit._base.errors import CannotSplitError
 from autofit._base.scopes import FALLBACK_SCOPE, TILES_SCOPE
+from autofit.cost import MEMORY_OVER_LINKS
 from autofit.graph import (
     Graph,
     Node,
@@ -203,16 +204,18 @@ def _band_loop(band: Graph, limit: int) -> Graph | None:
 def _loop(region: Graph, limit: int) -> Graph | None:
     """`region` in tiles of at most `limit` elements, or None if it has no axis to cut.
 
-    The best axis needs one loop, lies within a device, and has the least overhead. Heads have none, as each
-    has its own keys. Queries have some, as every tile reads all the keys.
+    The best axis needs one loop, has the least overhead, and lies within a device. Heads have none, as each
+    has its own keys. Queries have some, as every tile reads all the keys. Along a sharded axis each device
+    tiles its own rows, and the overhead may cross the links.
     """
     count = math.ceil(size(widest(region)) / limit)
     if count <= 1 or not region.inputs:  # XLA fuses what is made from positions alone.
         return region
 
-    def rank(way: Way) -> tuple[bool, bool, int, bool]:
+    def rank(way: Way) -> tuple[bool, int, bool, bool]:
         has_remainder = way.rows % _dividing(way.rows, count) > 0
-        return bool(way.late), way.is_sharded, way.overhead // _SAME_OVERHEAD, has_remainder
+        overhead = way.overhead * (MEMORY_OVER_LINKS if way.is_sharded else 1)
+        return bool(way.late), overhead // _SAME_OVERHEAD, way.is_sharded, has_remainder
 
     for way in sorted(ways(region), key=rank):
         try:

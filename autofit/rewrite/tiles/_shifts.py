@@ -133,7 +133,7 @@ def _slicing(node: Node, v: Var, dim: int) -> Slicing | None:
         pairs = zip((*node.inputs, *node.outputs), (*slicing.inputs, *slicing.outputs))
         cut = [(u, axis) for u, axis in pairs if axis]
         is_plain = all(axis.is_plain and u.shape[axis.dim] == v.shape[dim] for u, axis in cut)
-        if is_plain and not any(u.sharded_over(axis.dim) for u, axis in cut):
+        if is_plain and not any(u.aval.sharding.spec[axis.dim] for u, axis in cut):
             return slicing
     return None
 
