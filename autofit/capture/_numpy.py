@@ -63,7 +63,7 @@ class NumpyPart:
             self._sources[v] = {i} if is_narrowed else set()
         for eqn in jaxpr.eqns:
             operands = [v for v in eqn.invars if not isinstance(v, core.Literal)]
-            if not _is_numpys(eqn) or not all(v in self._sources for v in operands):
+            if not eqn.outvars or not _is_numpys(eqn) or not all(v in self._sources for v in operands):
                 continue
             self._eqns.append(eqn)
             self._sources[eqn.outvars[0]] = {i for v in operands for i in self._sources[v]}

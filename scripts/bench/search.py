@@ -22,12 +22,12 @@ from bench.compiling import cold_plan_cache
 from bench.recipes import make_step
 from bench.results import Row
 from bench.timing import sample_seconds, typical, without_drift
-from bench.unseen_models import UNSEEN
 from bench.workloads import LARGE, SMALL, Workload
 
 TABLE = "The search against a grid of forced plans"
 _SLACK, _AS_FAST = 1.02, 1.03
 DEVICES = 4
+_SHARDING = Settings(target=f"cpu:{DEVICES}", placement="allow-shard")
 _TILES = {"attention": 8, "loss": 8, "hidden layers": 4, "other wide values": 8}
 
 
@@ -47,15 +47,10 @@ def _small(name: str) -> Case:
     return Case(make_step(workload), workload.shapes(size), size, Settings(target="cpu:1"), workload)
 
 
-def _large(name: str, depth: int, **settings: Any) -> Case:
+def _large(name: str, depth: int) -> Case:
     workload = LARGE[name].with_depth(depth)
     size = workload.batch_size
-    return Case(make_step(workload), workload.shapes(size), size, Settings(**{"target": "h100"} | settings))
-
-
-def _unseen(name: str) -> Case:
-    model = UNSEEN[name]
-    return Case(model.step(), model.shapes(model.batch_size), model.batch_size, Settings(target="h100"))
+    return Case(make_step(workload), workload.shapes(size), size, Settings(target="h100"))
 
 
 def _data_parallel() -> Case:
@@ -70,15 +65,14 @@ CASES: dict[str, Callable[[], Case]] = {
     **{f"small {name}": lambda name=name: _small(name) for name in SMALL},
     "small decoder on a mesh": _data_parallel,
     "decoder": lambda: _large("decoder", 3),
-    "scanned, allow-shard": lambda: _large("scanned", 8, target=f"h100:{DEVICES}", placement="allow-shard"),
-    **{name: lambda name=name: _unseen(name) for name in list(UNSEEN)[-3:]},
+    "small ViT, allow-shard": lambda: _small("vit")._replace(settings=_SHARDING, runs=None),
 }
 
 
 def grid(case: Case) -> list[Plan]:
     if case.settings.placement != "keep":
         rungs = (Plan(shard=rung, shard_devices=DEVICES) for rung in ("batch", "optimizer", "weights"))
-        extras = {}, {"microbatches": 4}, {"remat": "blocks"}, {"microbatches": 8, "remat": "max"}
+        extras = {}, {"microbatches": 4}, {"remat": "blocks"}, {"microbatches": 4, "remat": "max"}
         return [rung.replace(**extra) for rung in rungs for extra in extras]
     counts = dict.fromkeys(min(count, case.batch_size) for count in (1, 2, 4, 16))
     plans = [Plan(count, remat) for count in counts for remat in (None, "blocks")]

@@ -42,7 +42,7 @@ def call_of(op: str, operands: Sequence[Any], params: Mapping[str, Any]) -> Call
 
 
 def uncentred(output: Any, statistics: Any, centre: Any) -> Any:
-    return output + centre[:, None]
+    return (output.astype(jnp.float32) + centre[:, None].astype(jnp.float32)).astype(output.dtype)
 
 
 def _head_dims(op: str, call: Call) -> tuple[list[int], list[int]]:
