@@ -14,7 +14,7 @@ from autofit.cli._exit_codes import BROKEN_PROMISE, INCONCLUSIVE
 from autofit.cli._progress import announce, progress
 from autofit.config import Config, check_arguments_taken, check_batch_size
 from autofit.report import table
-from autofit.rewrite import Plan
+from autofit.rewrite import Plan, in_use
 
 # The fewest rows for each slice. One row cannot show that rows are mixed.
 _LEAST_ROWS = 2
@@ -77,6 +77,8 @@ def run(flags: argparse.Namespace, sibling: pathlib.Path) -> tuple[str, int]:
     on_rows, split = _test_independent_rows(sizes, plan, found) if independent else ("", found)
     if not (found.holds and split.holds):
         verdict, code = _verdict(found.differences, plan), BROKEN_PROMISE
+    elif not in_use(plan) and not independent:
+        verdict, code = "The plan is the untouched step, so it has no rewrite that could be wrong.", 0
     elif found.doubt and split.doubt:
         verdict, code = f"Inconclusive: this check could not have failed. {found.doubt}", INCONCLUSIVE
     else:

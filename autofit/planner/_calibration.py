@@ -30,7 +30,7 @@ _REMAT_ERROR = 0.08
 # Where XLA's partitioner has a say, the spreads are wider by this factor.
 _SHARDED = 1.3
 # XLA's schedule can turn on a small change, so this share of plans go their own way whatever like ones did.
-_ERRATIC = 0.1
+ERRATIC = 0.1
 # How many compiles the spreads above are worth. The fewer, the heavier the tails.
 _PRIOR_COMPILES = 5
 # Scratch, code and copies of weights do not shrink with the working memory, but go with the arguments.
@@ -64,7 +64,7 @@ class Calibration:
         blind = special.stdtr(
             _PRIOR_COMPILES, (math.log(ratio) - _expected(option)) / math.sqrt(_covariance(option, option))
         )
-        return float(max(learnt, _ERRATIC * blind))
+        return float(max(learnt, ERRATIC * blind))
 
     def room(self, option: Option, budget: float, chance: float) -> float:
         """The working memory with which a plan like `option` would fit, with that `chance`."""

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 
 from autofit.planner import _cache
+from autofit.planner._calibration import ERRATIC, Calibration
 from autofit.planner._options import Option, Options
 from autofit.planner._prober import Prober
 from autofit.planner._refusal import Refusal, least_probe
@@ -25,6 +26,8 @@ _MISS_IN_HAND, _FIRST_MISS, _LATE_MISS = 0.005, 0.03, 0.1
 _EVEN, _LIKELY, _SAFE = 0.45, 0.65, 0.85
 # A glance at the room for this chance shows whether a far faster plan is just out of reach.
 _LONG_SHOT = 0.2
+# After a miss, so do glances by the bare estimates, since a plan may fit where a leaner one did not.
+_BLIND = (0.75, 0.9, 0.97)
 # A plan with less of a chance is compiled only as a last resort.
 _POSSIBLE = 0.01
 # A step that fits is left as it is, so from this chance it is compiled first, whatever else may be faster.
@@ -92,8 +95,8 @@ def _worth_compiling(step: TargetedStep, options: Options, prober: Prober, in_ha
     """`in_hand` is the price of the best fit so far."""
     tried = [probe.option for probe in prober.probes_of(step).values()]
     own_price = _EARLY_PRICE if len(tried) < 2 else _LATE_PRICE * (len(tried) - 1)
-    if in_hand < math.inf and len(tried) < 2:
-        miss_price, aim = _MISS_IN_HAND, _EVEN
+    if in_hand < math.inf:
+        miss_price, aim = (_MISS_IN_HAND, _EVEN) if len(tried) < 2 else (own_price, _LIKELY)
     else:
         miss_price, aim = (_LATE_MISS * len(tried), _SAFE) if tried else (_FIRST_MISS, _LIKELY)
 
@@ -114,6 +117,8 @@ def _worth_compiling(step: TargetedStep, options: Options, prober: Prober, in_ha
         return options.base
     options.fastest(prober.room(step, aim), in_hand / markup(aim))
     options.any_within(prober.room(step, _LONG_SHOT), to_beat() / markup(_LONG_SHOT))
+    for chance in _BLIND if options.missed else ():
+        options.any_within(prober.room(step, chance, Calibration()), to_beat() / markup(ERRATIC * chance))
     if to_beat() == math.inf:
         options.leanest()
     best = min(options.known.values(), key=worth)

@@ -66,12 +66,14 @@ class Prober:
         self._measured: dict[Any, dict[str, Any]] = {}  # This run's own figures, which outrank the cache's.
         self._calibrate()
 
-    def room(self, step: TargetedStep, chance: float) -> Room:
+    def room(self, step: TargetedStep, chance: float, calibration: Calibration | None = None) -> Room:
         """The estimated working memory with which a plan would fit the budget, with that `chance`."""
 
         @functools.cache
         def room(plan: Plan) -> float:
-            return self.calibration.room(Option.filling(step.costing, plan, self.budget), self.budget, chance)
+            return (calibration or self.calibration).room(
+                Option.filling(step.costing, plan, self.budget), self.budget, chance
+            )
 
         return room
 

@@ -180,13 +180,15 @@ def test_a_batch_of_like_rows_is_inconclusive(check, fill):
     assert code == 4 and "Every example in the batch is the same" in out
 
 
-@pytest.mark.parametrize("flags", [("--budget", "1GiB"), ("--remat", "blocks"), ("--bf16",)])
+@pytest.mark.parametrize("flags", [("--remat", "blocks"), ("--bf16",)])
 def test_a_plan_that_changes_nothing_is_inconclusive(tmp_path, command, flags):
     (config := tmp_path / "config.py").write_text(
         "batch_size = 8" + ON_A_TIE.replace("(x[0] >= {threshold})", "x")
     )
     code, out, _ = command("check", config, *flags)
     assert code == 4 and "leaves the step as it is" in out
+    code, out, _ = command("check", config, "--budget", "1GiB")
+    assert code == 0 and "no rewrite that could be wrong" in out
 
 
 def test_noise_leaves_labels_alone(check):

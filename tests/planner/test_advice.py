@@ -162,7 +162,7 @@ def test_a_refused_check_gives_commands_that_work(config, command):
     search, check = re.findall(r"^  autofit (.*)", err.replace("FLAGS", "--donate params"), re.MULTILINE)
     assert command(*shlex.split(search))[0] == 0
     code, out, _ = command(*shlex.split(check))
-    assert code == 4 and "config_tuned.py" in out  # Donation was enough, so nothing is rewritten.
+    assert code == 0 and "config_tuned.py" in out
 
 
 @pytest.mark.parametrize("name", ["search", "explain"])
