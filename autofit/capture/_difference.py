@@ -99,7 +99,7 @@ class Difference:
         if isinstance(old, float | complex | np.generic):
             return repr(old) == repr(new)
         if (parts := _parts(old)) is None:
-            return not isinstance(old, np.ndarray | jax.Array) and (old == new) is True
+            return _is_equal(old, new)
         if (pair := (id(old), id(new))) in self._open:  # A function that calls itself.
             return True
         self._open.add(pair)
@@ -132,6 +132,13 @@ def _parts(value: Any) -> tuple[Any, ...] | None:
             cells = [cell.cell_contents for cell in value.__closure__ or ()]
             return id(value.__code__), id(value.__globals__), value.__defaults__, value.__kwdefaults__, cells
     return None
+
+
+def _is_equal(old: Any, new: Any) -> bool:
+    """A callback may close over anything, such as a dataclass of arrays or tracers, whose `==` raises."""
+    with contextlib.suppress(Exception):
+        return not isinstance(old, np.ndarray | jax.Array) and (old == new) is True
+    return False
 
 
 def _is_readable(constant: Constant) -> bool:

@@ -381,3 +381,16 @@ def test_a_librarys_ordinary_step_trains(make):
         losses.append((first, step(state, x)[1]))
     assert_same(*losses, 1e-3)
     assert losses[0][0] != losses[0][1]
+
+
+def test_a_callback_may_close_over_what_cannot_be_compared():
+    seen = []
+
+    def step(x):
+        box = Box(x)
+        jax.debug.callback(lambda total: seen.append((type(box), total)), x.sum())
+        return 2 * x
+
+    assert_same(fit(step)(X), 2 * X)
+    jax.effects_barrier()
+    assert seen == [(Box, pytest.approx(X.sum()))]
