@@ -124,7 +124,7 @@ def test_a_config_that_changes_directory_runs_once_for_each_command(write, comma
     """)
     for argv in (["search", "c.py", "--html", "page.html", "--", "x"], ["check", "c.py", "--batch-size", 4]):
         code, _, err = command(*argv)
-        assert code == (4 if argv[0] == "check" else 0)  # The step fits, so there is no rewrite to check.
+        assert code == 0
         assert err.count("running with") == 1 and "running with ['x']" in err
     assert sorted(os.listdir()) == ["c.py", "c_tuned.py", "data", "page.html"]
 
