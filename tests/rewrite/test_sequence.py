@@ -20,6 +20,8 @@ from autofit import Plan, graph
 from autofit.rewrite import attention, rewrite
 from autofit.rewrite.shard import Layout, new_mesh
 
+pytestmark = pytest.mark.slow
+
 ALONG = Plan(shard="batch", shard_devices=4, shard_sequence=4)
 # Sums in another order can round to a neighbouring bfloat16, in each of two layers.
 IN_BF16 = 2**-6
