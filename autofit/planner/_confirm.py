@@ -18,10 +18,11 @@ from autofit.planner._results import Probe
 from autofit.planner._step import TargetedStep
 from autofit.rewrite import TECHNIQUES, Plan, Stage, in_use
 
-# The price of each of the first two compiles, and the step by which those of later ones rise.
-_EARLY_PRICE, _LATE_PRICE = 0.03, 0.06
-# What a miss adds to that: with a fit in hand, at the first compile, and when it leads to a late one.
-_MISS_IN_HAND, _FIRST_MISS, _LATE_MISS = 0.005, 0.03, 0.1
+# The price of a compile. Users count on two, so a third costs more. Where that is needed anyway, the
+# estimates are poor and the fit in hand may be far from the best, so later ones are at the usual price.
+_PRICE, _THIRD_PRICE = 0.03, 0.08
+# What a miss adds: at the first compile, and then for each compile so far, with a fit in hand and without.
+_FIRST_MISS, _MISS_IN_HAND, _LATE_MISS = 0.03, 0.005, 0.1
 # The options are extended in the room that a plan fits with these chances, in the same three cases.
 _EVEN, _LIKELY, _SAFE = 0.45, 0.65, 0.85
 # A glance at the room for this chance shows whether a far faster plan is just out of reach.
@@ -94,9 +95,9 @@ def confirmed(
 def _worth_compiling(step: TargetedStep, options: Options, prober: Prober, in_hand: float) -> Option | None:
     """`in_hand` is the price of the best fit so far."""
     tried = [probe.option for probe in prober.probes_of(step).values()]
-    own_price = _EARLY_PRICE if len(tried) < 2 else _LATE_PRICE * (len(tried) - 1)
+    own_price = _THIRD_PRICE if len(tried) == 2 else _PRICE
     if in_hand < math.inf:
-        miss_price, aim = (_MISS_IN_HAND, _EVEN) if len(tried) < 2 else (own_price, _LIKELY)
+        miss_price, aim = _MISS_IN_HAND * len(tried), _EVEN if len(tried) < 2 else _LIKELY
     else:
         miss_price, aim = (_LATE_MISS * len(tried), _SAFE) if tried else (_FIRST_MISS, _LIKELY)
 
