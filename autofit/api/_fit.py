@@ -17,6 +17,7 @@ from autofit.api._advice import with_advice
 from autofit.api._corrected import with_corrected_times
 from autofit.capture import Captured
 from autofit.planner import (
+    Objective,
     Peers,
     Placement,
     Precision,
@@ -172,6 +173,7 @@ def fit_memory(
     kernels: bool = True,
     placement: Placement = "keep",
     host_budget: int | str = "auto",
+    objective: Objective = "fit",
     measure: bool = False,
 ) -> Callable[[Callable[P, R]], Wrapper[P, R]]: ...
 def fit_memory(  # type: ignore[misc]
@@ -188,12 +190,13 @@ def fit_memory(  # type: ignore[misc]
     kernels: bool = True,
     placement: Placement = "keep",
     host_budget: int | str = "auto",
+    objective: Objective = "fit",
     measure: bool = False,
 ) -> Any:
     """Makes a training step fit in memory, with the fastest plan that the target's compiler confirms.
 
     Put it above `jax.jit`, `pmap`, `nnx.jit` or `eqx.filter_jit`, or on a bare function. The step tunes
-    once for each signature of its arguments, and one that already fits is left as it is.
+    once for each signature of its arguments, and by default one that already fits is left as it is.
 
     Args:
       step: Leave it out to get a decorator. The budget may then come first.
@@ -212,6 +215,8 @@ def fit_memory(  # type: ignore[misc]
         spread the batch and the state over the target's devices, "allow-offload" lets it use host memory,
         and "allow-any" both. Values stay exact, and results come back where the plan keeps them.
       host_budget: Pinned host memory per process, spelt like `budget`.
+      objective: "fit" leaves a step that fits as it is. "throughput" gives the fastest plan within the budget
+        even then, and may drop the step's own checkpoints.
       measure: Time the best few plans on the attached device, on scratch copies, and keep the fastest.
         A step with effects is not timed, nor one whose copies do not fit.
 

@@ -53,7 +53,7 @@ class SearchJob:
     progress: Progress
     on_answer: Callable[[Report], None] | None
 
-    def over_batches(self, batch_size: int | None, for_throughput: bool, measure: bool) -> Report:
+    def over_batches(self, batch_size: int | None, measure: bool) -> Report:
         """The fastest plan for `batch_size`, or with None the largest batch."""
         config = self.config
         step_at = functools.cache(functools.partial(self._captured, config))
@@ -68,7 +68,7 @@ class SearchJob:
             raise InputError(
                 f"--measure runs the step, but no {start.target} is attached. Drop it, or the target."
             )
-        answers = None if measure else self._answers(start, batch_size, for_throughput)
+        answers = None if measure else self._answers(start, batch_size)
         if answers and (known := answers.recall(lambda found: step_at(found["batch_size"]))):
             return self._recalled(*known)
 
@@ -85,7 +85,7 @@ class SearchJob:
 
         run = BatchSearch(size, prober, self.max_slowdown or _BATCH_SLOWDOWN, timer, on_answer)
         try:
-            probe, rows = run.fastest() if batch_size else run.largest(for_throughput)
+            probe, rows = run.fastest() if batch_size else run.largest()
         except DoesNotFitError as error:
             step = step_at(first if batch_size else multiple)
             if batch_size:

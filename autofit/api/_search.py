@@ -7,15 +7,13 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from autofit._base.checks import check_choice
 from autofit._base.errors import InputError
 from autofit._base.files import check_output, save
 from autofit.api._job import SearchJob, settings_of
 from autofit.config import Config, arguments_to_keep, check_batch_size, set_up_for
-from autofit.planner import SETTINGS, Placement, Precision, Progress, Settings, say_what_compiles
+from autofit.planner import SETTINGS, Objective, Placement, Precision, Progress, Settings, say_what_compiles
 from autofit.report import Report, tuned_config
 
-_OBJECTIVES = ("batch", "throughput")
 _SIZES = ("batch_size", "batch_multiple", "maximize")
 
 
@@ -35,7 +33,7 @@ def search(
     mem_fraction: float | None = None,
     maximize: str | None = None,
     max_slowdown: float | None = None,
-    objective: Literal["batch", "throughput"] = "batch",
+    objective: Objective | Literal["batch"] | None = None,
     measure: bool = False,
     output: str | os.PathLike[str] | None = None,
     force: bool = False,
@@ -57,7 +55,8 @@ def search(
         batch size. The search starts at its default.
       max_slowdown: The most estimated time per example, over the untouched step's, to pay for a larger size.
         By default 1.5 for the batch size, and unlimited for any other.
-      objective: With "throughput", "max" takes the fastest row of the frontier and not the largest.
+      objective: As for `fit_memory`. With "throughput", "max" takes the fastest row of the frontier and not
+        the largest. "batch" is the same as "fit".
       measure: Time the best few candidates on the attached device, and believe that over the estimates.
       output: Where to write the tuned config, if anywhere.
       force: Overwrite `output` even if autofit did not write it, or it has been edited.
@@ -67,9 +66,10 @@ def search(
       DoesNotFitError: If nothing fits.
     """
     start = time.perf_counter()
+    objective = "fit" if objective == "batch" else objective
     given = {name: value for name, value in locals().items() if name in SETTINGS and value is not None}
     Settings(**given)
-    _check_options(batch_size, maximize, max_slowdown, objective)
+    _check_options(batch_size, maximize, max_slowdown)
     is_file = isinstance(config, str | os.PathLike)
     if config_args and not is_file:
         raise InputError("config_args is the command line of a config's file, so give `config` as a path.")
@@ -85,7 +85,7 @@ def search(
         if path:
             _check_is_not_config(path, pathlib.Path(loaded.module.__file__))
         fixed, name = _sizes(loaded, batch_size, maximize)
-        if name and (measure or objective != "batch"):
+        if name and (measure or objective == "throughput"):
             raise InputError(
                 f"--measure and --objective choose among batch sizes, and maximising {name} keeps the batch "
                 "size fixed. Drop them, or pass --maximize batch_size."
@@ -93,10 +93,7 @@ def search(
         chosen = {key: value for key, value in settings_of(loaded, fixed).items() if key not in _SIZES}
         chosen |= given
         job = SearchJob(loaded, Settings(**chosen), max_slowdown, start, _progress, _on_answer)
-        if name is None:
-            report = job.over_batches(fixed, objective == "throughput", measure)
-        else:
-            report = job.over_size(name, fixed)
+        report = job.over_batches(fixed, measure) if name is None else job.over_size(name, fixed)
         if path:
             if (arguments := arguments_to_keep()) is not None:
                 chosen["config_args"] = arguments
@@ -118,7 +115,7 @@ def _check_is_not_config(output: pathlib.Path, config: pathlib.Path) -> None:
         raise InputError(f"{output} is the config itself, which the tuned config needs. Choose another path.")
 
 
-def _check_options(batch_size: Any, maximize: Any, max_slowdown: Any, objective: Any) -> None:
+def _check_options(batch_size: Any, maximize: Any, max_slowdown: Any) -> None:
     if maximize is not None and not (isinstance(maximize, str) and maximize):
         raise InputError(f'maximize names a keyword of example_args, such as "length", not {maximize!r}.')
     if maximize and batch_size is not None and (batch_size == "max") != (maximize == "batch_size"):
@@ -132,4 +129,3 @@ def _check_options(batch_size: Any, maximize: Any, max_slowdown: Any, objective:
         raise InputError(
             f"--max-slowdown is a ratio of step times, so it must be 1 or more, not {max_slowdown!r}."
         )
-    check_choice("objective", objective, _OBJECTIVES)

@@ -47,7 +47,7 @@ def _plan(flags: argparse.Namespace, **options: Any) -> Report:
 def search(flags: argparse.Namespace) -> tuple[str, int]:
     """Find the fastest plan for a batch size, or the largest batch or length, and write a tuned config."""
     output = flags.output or _tuned_path(flags.config)
-    options = {name: getattr(flags, name) for name in ("objective", "measure", "force")}
+    options = {name: getattr(flags, name) for name in ("measure", "force")}
     report = _plan(flags, output=output, **options)
     if flags.json:
         return json.dumps(report.to_dict() | {"output": str(output)}, indent=2), 0

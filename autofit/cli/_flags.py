@@ -73,6 +73,7 @@ def _add_planning_flags(command: argparse.ArgumentParser) -> None:
     add(
         "--kernels", action=argparse.BooleanOptionalAction, help="whether attention may run in a fused kernel"
     )
+    add("--objective", help='"fit" (the default), or "throughput" for the fastest plan even if the step fits')
     add("--mem-fraction", type=float, metavar="F", help="the share of a GPU that JAX's pool will have (0.75)")
     add("--maximize", metavar="NAME", help='an integer keyword of example_args to maximise, such as "length"')
     add(
@@ -115,7 +116,6 @@ def _parser() -> argparse.ArgumentParser:
 
     search = command("search")
     _add_planning_flags(search)
-    search.add_argument("--objective", default="batch", help='what "max" is after: "batch" or "throughput"')
     search.add_argument("--measure", action="store_true", help="time the best few on the attached device")
     search.add_argument("-o", "--output", type=pathlib.Path, metavar="FILE", help="default: CONFIG_tuned.py")
     search.add_argument("--json", action="store_true", help="print one JSON object")

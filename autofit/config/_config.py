@@ -21,7 +21,7 @@ from autofit._base.errors import InputError
 from autofit._base.user_code import blaming_user
 from autofit.capture import KeyOrder, abstract_arguments
 from autofit.config._script import run_file
-from autofit.planner import MAX_SIZE, SETTINGS, Settings
+from autofit.planner import MAX_SIZE, OBJECTIVES, SETTINGS, Settings
 from autofit.runtime import Wrapper
 
 # The share of a card in JAX's pool belongs to a machine, and not to a config.
@@ -78,6 +78,8 @@ class Config:
             settings |= {key: value for key, value in given.items() if key in _SETTINGS}
         if not isinstance(settings["maximize"], str):  # The config's own flag, such as an optimizer's.
             del settings["maximize"]
+        if str(settings["objective"]) not in OBJECTIVES:  # The config's own loss, or its name.
+            del settings["objective"]
         settings = {key: _plain(value) for key, value in settings.items() if value is not None}
         return cls(module, path, _decorated_with(getattr(module, "train_step", None)) | settings)
 

@@ -24,6 +24,7 @@ from autofit.graph._source import (
 from autofit.graph._state import successors
 from autofit.graph._ties import (
     Tie,
+    isolate_ties,
     single_copies,
     spanning_ties,
     store_sources,

@@ -31,7 +31,7 @@ _LONG_SHOT = 0.2
 _BLIND = (0.75, 0.9, 0.97)
 # A plan with less of a chance is compiled only as a last resort.
 _POSSIBLE = 0.01
-# A step that fits is left as it is, so from this chance it is compiled first, whatever else may be faster.
+# A step that fits is kept, or is the time to beat. So from this chance it is compiled first.
 _UNTOUCHED = 0.025
 # Past this many compiles, the estimates are of no use for this step.
 _MOST_COMPILES = 8
@@ -45,7 +45,8 @@ def likeliest(step: TargetedStep, prober: Prober) -> Plan:
     """The plan to use where the step cannot be compiled on its own."""
     options, room = step.options(), prober.room(step, _SAFE)
     base = options.base
-    return base.plan if base.working <= room(base.plan) else options.fastest(room).plan
+    is_kept = step.settings.keeps_a_fit and base.working <= room(base.plan)
+    return base.plan if is_kept else options.fastest(room).plan
 
 
 def tune(step: TargetedStep, prober: Prober, executable: bool, known: Plan | None = None) -> Probe:
@@ -74,15 +75,14 @@ def tune(step: TargetedStep, prober: Prober, executable: bool, known: Plan | Non
 def confirmed(
     step: TargetedStep, options: Options, prober: Prober, most_compiles: int = _MOST_COMPILES
 ) -> Probe | None:
-    """The best of the step's probes, once no further one is worth its compile. A base that fits is kept."""
+    """The best of the step's probes, once no further one is worth its compile."""
+    kept = options.base.plan if step.settings.keeps_a_fit else None
     for compiles_left in range(most_compiles, -1, -1):
         tried = prober.probes_of(step)
         options.missed = [probe.option for probe in tried.values() if not probe.fits]
         fits = [probe for probe in tried.values() if probe.fits]
-        best = min(
-            fits, key=lambda probe: (probe.plan != options.base.plan, probe.option.price), default=None
-        )
-        if not compiles_left or (best and best.plan == options.base.plan):
+        best = min(fits, key=lambda probe: (probe.plan != kept, probe.option.price), default=None)
+        if not compiles_left or (best and best.plan == kept):
             break
         if (
             option := _worth_compiling(step, options, prober, best.option.price if best else math.inf)

@@ -72,8 +72,9 @@ class BatchSearch:
         ways = [] if self.batch.error_at(2 * size) else self._ways(every=False)
         return probes[best], [*filter(None, map(_Way.estimated, ways)), *rows]
 
-    def largest(self, for_throughput: bool) -> tuple[Probe, list[Row]]:
+    def largest(self) -> tuple[Probe, list[Row]]:
         """The largest batch, or the row of the frontier with the most examples a second, and the frontier."""
+        for_throughput = not self.batch.step_at(self.batch.start).settings.keeps_a_fit
 
         def merit(row: Row | None) -> tuple[float, float]:
             speed, size = (row.examples_per_second, row.batch_size) if row else (0, 0)

@@ -182,6 +182,8 @@ class _Walk:
         if not techniques or self._is_hopeless(option, techniques):
             return option
         technique, *later = techniques
+        if technique.spends_memory:  # Only the rollout tries it.
+            return self.completed(option, later)
         without = functools.cache(lambda: self.completed(option, later))
         if self._helped.get(technique) is False and self._fits(without()):
             return without()

@@ -1,13 +1,15 @@
 """What the user asked for, checked before any tracing starts."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from autofit import targets
 from autofit._base.checks import check_choice, check_switch
 from autofit._base.units import parse_budget, parse_reserve
 
 Precision = Literal["exact", "allow-bf16", "bf16"]
+Objective = Literal["fit", "throughput"]
+OBJECTIVES = get_args(Objective)
 Placement = Literal["keep", "allow-shard", "allow-offload", "allow-any"]
 # What each value of a setting permits, from the least to the most.
 PERMITS = {
@@ -36,10 +38,12 @@ class Settings:
     placement: str = "keep"
     host_budget: int | str = "auto"
     mem_fraction: float | None = None
+    objective: str = "fit"
 
     def __post_init__(self) -> None:
         for name, values in PERMITS.items():
             check_choice(name, getattr(self, name), list(values))
+        check_choice("objective", self.objective, OBJECTIVES)
         check_switch("independent_rows", self.independent_rows)
         check_switch("kernels", self.kernels)
         targets.parse_name(self.target)
@@ -64,6 +68,11 @@ class Settings:
     @property
     def permissions(self) -> frozenset[str]:
         return frozenset().union(*(values[getattr(self, name)] for name, values in PERMITS.items()))
+
+    @property
+    def keeps_a_fit(self) -> bool:
+        """Whether a step that fits is left as it is, though some plan may be faster."""
+        return self.objective == "fit"
 
     def allowance(self, target: targets.Target) -> targets.Allowance:
         budget, reserve = parse_budget(self.budget), parse_reserve(self.reserve)

@@ -44,6 +44,8 @@ class Plan:
       xla_remat: Leave XLA's own rematerialization pass on, as plain `jax.jit` does on a GPU.
       kernels: Run all attention that can be in a fused kernel: the target's best, or "cudnn", "mosaic" or
         "splash". On a CPU a plain reference stands for any of them.
+      drop_checkpoints: Keep what the step's own `jax.checkpoint` would compute again or send to the host.
+        `remat` then starts from there.
     """
 
     microbatches: int = 1
@@ -65,6 +67,7 @@ class Plan:
     residuals: str = "all"
     xla_remat: bool = False
     kernels: bool | str = False
+    drop_checkpoints: bool = False
 
     def __new__(cls, *_: Any, **settings: Any) -> "Plan":
         for name in settings.keys() - _DEFAULTS.keys():  # Plans are edited by hand, in tuned configs.

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 class Stage(enum.IntEnum):
     """Techniques are applied in this order, one at each stage."""
 
+    CHECKPOINTS = enum.auto()  # This spends memory, for the later ones to save at less cost.
     KERNELS = enum.auto()
     SHARDING = enum.auto()
     MICROBATCHES = enum.auto()
@@ -127,6 +128,10 @@ class Technique(abc.ABC):
     @property
     def moves_arguments(self) -> bool:
         return self.stage in (Stage.SHARDING, Stage.HOST_STATE)
+
+    @property
+    def spends_memory(self) -> bool:
+        return self.stage is Stage.CHECKPOINTS
 
     @property
     def is_visible(self) -> bool:

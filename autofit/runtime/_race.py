@@ -54,8 +54,11 @@ def race(step: TargetedStep, prober: Prober, chosen: Probe, arrays: Sequence[Any
     if reason := agreed(_obstacle(step, arrays)) or enter(chosen):
         return _untimed(step, chosen, reason)
     probes = {chosen.plan: chosen}
-    # A step that fits is left as it is. It is still timed, for the sake of later estimates.
-    for plan in rivals(step, prober) if chosen.plan != step.base else ():
+    if not step.settings.keeps_a_fit:  # The estimates may be wrong that any plan beats the step as it is.
+        others = dict.fromkeys([step.base, *rivals(step, prober)])
+    else:  # A step that is left as it is, is still timed, for the sake of later estimates.
+        others = dict.fromkeys(rivals(step, prober) if chosen.plan != step.base else ())
+    for plan in (plan for plan in others if plan != chosen.plan):
         with contextlib.suppress(TargetError):  # There is a fit in hand.
             probes[plan] = prober.probe(step, plan, fresh=not prober.built(step, plan))
             if probes[plan].fits:

@@ -2,6 +2,7 @@
 
 from autofit.rewrite.techniques import (
     _bf16,
+    _checkpoints,
     _kernels,
     _layerwise,
     _microbatch,
