@@ -7,6 +7,7 @@ falls apart as its residual stream goes, into each layer's scores, each hidden l
 Nothing here affects results.
 """
 
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -37,6 +38,7 @@ class Wide(NamedTuple):
     width: int
     edge: int
     convolves: bool
+    is_logits: bool = False
 
 
 def size(v: Var) -> int:
@@ -70,11 +72,12 @@ def find_wide(
             if width < smallest:
                 continue
             edge, weightless = near.edges(values) if near.depth(values) <= _DEEPEST else (width, width)
-            if edge * WIDER > width >= WIDER * weightless and near.kind(values) == LOSS:
+            if edge * WIDER > width >= WIDER * weightless and near.is_logits(values):
                 edge = weightless
             if least > edge and width >= WIDER * edge and tuple(values) not in failed:
                 convolves = any(step.node.op == "conv_general_dilated" for step in near.touching(values))
-                found.append(Wide(tuple(values), near.kind(values), width, edge, convolves))
+                kind = near.kind(values)
+                found.append(Wide(tuple(values), kind, width, edge, convolves, near.is_logits(values)))
             else:
                 pending.append([v for v in values if size(v) > _SAME_SIZE * least])
     return found
@@ -156,6 +159,19 @@ class _Neighbours:
             node, inputs, _ = self.maker[v]
             depths[v] = (node.op in kinds.PRODUCTS) + max((depths.get(u, 0) for u in inputs), default=0)
         return max(depths.values())
+
+    def is_logits(self, values: Collection[Var]) -> bool:
+        """With labels or, as against a teacher, without: a softmax over far more classes than features."""
+        if (kind := self.kind(values)) != OTHER:
+            return kind == LOSS
+        nodes = [step.node for step in self.touching(values)]
+        head = next((node for node in nodes if node.op == "dot_general"), None)
+        top = next((node for node in nodes if node.op == "reduce_max"), None)
+        if head is None or top is None:
+            return False
+        (summed, _), (batch, _) = head.params["dimension_numbers"]
+        features = math.prod(head.inputs[0].shape[dim] for dim in summed)
+        return not batch and top.inputs[0].elements >= WIDER * features * top.outputs[0].elements
 
     def kind(self, values: Collection[Var]) -> str:
         """A name for plans, which is the same in a forward pass and in its backward pass."""

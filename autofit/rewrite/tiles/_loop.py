@@ -28,6 +28,7 @@ from autofit.rewrite.tiles._axes import Way, labellings, ways, widest
 from autofit.rewrite.tiles._bands import in_bands
 from autofit.rewrite.tiles._find import KINDS, Wide, find_wide, size
 from autofit.rewrite.tiles._invariants import with_invariants_inside
+from autofit.rewrite.tiles._lengths import is_read_in_several_ways
 from autofit.rewrite.tiles._picks import with_picks_compared
 from autofit.rewrite.tiles._regions import Region, Regions, in_order, without_barriers
 from autofit.rewrite.tiles._shifts import with_shifts_outside
@@ -48,6 +49,10 @@ def in_tiles(graph: Graph, sizes: Sizes) -> Graph:
     """`graph` with loops over its own wide values. Its bodies are left as they are."""
     failed: frozenset[tuple[Var, ...]] = frozenset()
     loops, given = _Loops(sizes.skip_masked), graph
+    # These may have another axis to cut, such as the classes, but along that they are made in several passes.
+    for wide in filter(sizes.cuts, find_wide(graph, sizes.smallest, failed)):
+        if wide.is_logits and is_read_in_several_ways(graph, values := set(wide.values)):
+            graph = with_shifts_outside(graph, values)
     for _ in range(_MOST_ROUNDS):
         sets = list(filter(sizes.cuts, find_wide(graph, sizes.smallest, failed)))
         if not sets:

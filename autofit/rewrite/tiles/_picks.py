@@ -14,7 +14,7 @@ from jax import lax
 
 from autofit.graph import Graph, Node, Var
 from autofit.rewrite.split._typed import is_explicitly_sharded
-from autofit.rewrite.tiles._shifts import written_as
+from autofit.rewrite.tiles._written import written_as
 
 _Mode = lax.GatherScatterMode
 # For each dimension of an array, the operand's dimension that it runs along. None for one of length 1.

@@ -7,18 +7,21 @@ A loop cannot cut an axis whose length changes on the way. As where masked keys 
 to be finite, so that a product with the padding is zero.
 """
 
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import NamedTuple
 
-import jax
 import numpy as np
 from jax import lax
 
-from autofit.graph import Graph, Node, Var, from_jaxpr, kinds, place, prune, tied_values
+from autofit.cost import flops
+from autofit.graph import Graph, Node, Var, kinds, prune, tied_values
 from autofit.graph.axes import Axis, Slicing, follow
 from autofit.rewrite.split._known import is_zero
 from autofit.rewrite.split._resize import resized
 from autofit.rewrite.split._rows import Rows
+from autofit.rewrite.tiles._find import size
+from autofit.rewrite.tiles._lengths import at_whole_length, is_read_in_several_ways, shifted_elements
+from autofit.rewrite.tiles._written import written_as
 
 _MOVES = frozenset({"transpose", "reshape", "squeeze", "broadcast_in_dim", "sharding_constraint"})
 # What gives, from a slice of its operands, that slice of its result.
@@ -47,20 +50,19 @@ class _Padded(NamedTuple):
 
 
 def with_shifts_outside(graph: Graph, wide: Collection[Var]) -> Graph:
-    """`graph`, where the slices of `wide` values are taken early, and their padding is added late."""
+    """`graph`, where as few `wide` values as can be are sliced or padded, for the least work.
+
+    Slicing early makes the value once for each way in which it is read. `_lengths.py` makes it once.
+    """
     mover = _Mover(graph, wide)
     for node in graph.nodes:
         mover.add(node)
-    return prune(graph.with_nodes(mover.nodes)) if len(mover.nodes) > len(graph.nodes) else graph
-
-
-def written_as(fn: Callable[..., Any], inputs: Sequence[Var], like: Node) -> list[Node]:
-    """The nodes of `fn` on `inputs`, on behalf of `like`. The last gives the result."""
-    with like.context.manager:
-        jaxpr = jax.make_jaxpr(fn)(*(v.aval for v in inputs))
-    graph = place(from_jaxpr(jaxpr), [v.sharding for v in inputs])
-    names = dict(zip(graph.inputs, inputs))
-    return [node.cloned(names).replace(source=like.source) for node in graph.nodes]
+    early = prune(graph.with_nodes(mover.nodes)) if len(mover.nodes) > len(graph.nodes) else graph
+    width = max(map(size, wide))
+    if not shifted_elements(early, width) and not is_read_in_several_ways(graph, wide):
+        return early
+    changed = [found for found in (early, at_whole_length(graph, wide)) if found is not graph]
+    return min(changed, key=lambda found: (shifted_elements(found, width), flops(found)), default=graph)
 
 
 class _Mover:

@@ -1,0 +1,124 @@
+"""Logits that are read in several ways: whole, shifted, in halves, or against a teacher's."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import normal
+from test_tiles import checked, product_flops, tiles, widest
+
+TOKENS, VOCABULARY = 128, 2048
+
+
+def hard(logits, labels):
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+
+
+def soft(logits, teacher, temperature=2.0):
+    wanted = jax.nn.softmax(teacher / temperature)
+    return optax.kl_divergence(jax.nn.log_softmax(logits / temperature), wanted).mean()
+
+
+def next_token(logits, tokens, ahead=1):
+    return hard(logits[:, :-ahead], tokens[:, ahead:]).mean()
+
+
+def distilled(logits, teacher, tokens):
+    return soft(logits, teacher) + next_token(logits, tokens)
+
+
+def with_z_loss_and_metrics(logits, _, tokens):
+    z_loss = jnp.mean(jax.nn.logsumexp(logits, -1) ** 2)
+    accuracy = jnp.mean(logits[:, :-1].argmax(-1) == tokens[:, 1:])
+    return next_token(logits, tokens) + z_loss / 9, (accuracy, logits.argmax(-1), logits[:, 1:].max())
+
+
+def several_ahead(logits, _, tokens):
+    return sum(next_token(logits, tokens, ahead) for ahead in (1, 2, 3))
+
+
+def flattened_one_hot(logits, teacher, tokens):
+    labels = jax.nn.one_hot(tokens[:, 1:].ravel(), VOCABULARY)
+    flat = logits[:, :-1].reshape(-1, VOCABULARY)
+    return soft(logits, teacher) - jnp.sum(labels * jax.nn.log_softmax(flat)) / len(flat)
+
+
+def preferred(logits, reference, tokens):
+    def margin(x):
+        chosen, rejected = hard(x[:1, :-1], tokens[:1, 1:]), hard(x[1:, :-1], tokens[1:, 1:])
+        return chosen.mean() - rejected.mean()
+
+    return jax.nn.softplus(margin(logits) - margin(reference)), logits[:1].mean()
+
+
+def packed_halves(logits, _, tokens):
+    chosen, rejected = map(hard, jnp.split(logits, 2, 1), jnp.split(tokens, 2, 1))
+    return jax.nn.softplus(chosen.mean() - rejected.mean())
+
+
+def response_only(logits, teacher, tokens):
+    return soft(logits[:, :-1][:, 40:], teacher[:, :-1][:, 40:]) + next_token(logits, tokens)
+
+
+def prompts_that_differ(logits, teacher, tokens):
+    return soft(logits[:, 8:], teacher[:, :-8]) + next_token(logits, tokens)
+
+
+def neighbours(logits, _, tokens):
+    return jnp.mean(jnp.sin(logits[:, 1:] - logits[:, :-1])) + next_token(logits, tokens)
+
+
+def first_token_too(logits, teacher, tokens):
+    return distilled(logits, teacher, tokens) + hard(logits[:, 0], tokens[:, 0]).mean()
+
+
+def infinite_where_dropped(logits, teacher, tokens):
+    """The added row divides by the zero that pads the scales."""
+    scales = 1.0 + tokens[:, 1:, None] % 3
+    return soft(logits, teacher) + jnp.mean(jnp.sin(logits[:, :-1] / scales))
+
+
+def step_for(loss_fn, batch):
+    def step(x, head, taught, tokens):
+        def loss(x, head):
+            found = loss_fn(x @ head, taught @ jnp.cos(jax.lax.stop_gradient(head)), tokens)
+            return found if isinstance(found, tuple) else (found, ())
+
+        return jax.value_and_grad(loss, (0, 1), has_aux=True)(x, head)
+
+    tokens = np.random.default_rng(0).integers(0, VOCABULARY, (batch, TOKENS), np.int32)
+    return step, [normal(batch, TOKENS, 4), normal(4, VOCABULARY), normal(batch, TOKENS, 4, seed=1), tokens]
+
+
+# With the batch, and the most FLOPs in products over the untouched step's.
+LOSSES = [
+    (distilled, 1, 1),
+    (with_z_loss_and_metrics, 1, 1),
+    (several_ahead, 1, 1),
+    (flattened_one_hot, 2, 1),
+    (preferred, 2, 1.25),
+    (packed_halves, 1, 4 / 3),
+    (response_only, 1, 1),
+    (prompts_that_differ, 1, 1),
+    (neighbours, 1, 5 / 3),
+    (first_token_too, 1, 1.01),
+    (infinite_where_dropped, 1, 1),
+]
+
+
+@pytest.mark.parametrize(("loss_fn", "batch", "most"), LOSSES)
+def test_logits_are_tiled_and_made_no_more_often_than_by_hand(loss_fn, batch, most):
+    before, after = checked(*step_for(loss_fn, batch), tiles(8))
+    assert widest(after) <= widest(before) / 4
+    assert product_flops(after) <= most * product_flops(before)
+
+
+def test_logits_with_no_labels_are_tiled_though_the_head_is_as_large():
+    def loss_fn(x, taught, head):
+        return soft(x @ head / 8, taught @ head / 8)
+
+    before, after = checked(
+        jax.grad(loss_fn), [normal(256, 128), normal(256, 128, seed=1), normal(128, 2048)], tiles(8)
+    )
+    assert widest(after) <= widest(before) / 4
