@@ -31,6 +31,7 @@ class Captured:
       in_formats, out_formats: The shardings and layouts that the user asked for.
       dropped, absent: For each input, as in `Argument`.
       arrangement: How the inputs lie in the caller's positional arguments, where a report needs to know.
+      arrivals: The shardings that are `Argument.arrives`, by position.
     """
 
     name: str
@@ -52,6 +53,7 @@ class Captured:
     results: Results
     mesh: Any
     arrangement: Arrangement | None = None
+    arrivals: dict[int, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def shardings(self) -> list[Any]:
@@ -75,7 +77,8 @@ class Captured:
         """The same for a step on any one device, or on any mesh of the same shape."""
         spread = [s if s is not None and s.num_devices > 1 else None for s in self.shardings]
         options = sorted(self.compiler_options.items())
-        return fingerprint(self.graph, spread, self.out_formats, self.donated, options, *self.layouts.items())
+        unusual = *self.layouts.items(), *self.arrivals.items()
+        return fingerprint(self.graph, spread, self.out_formats, self.donated, options, *unusual)
 
     def evaluate(self, graph: Graph, meshes: MeshMap | None, *args: Any) -> list[Any]:
         """Runs a rewrite of the step. Its outputs are weakly typed where the step's are."""

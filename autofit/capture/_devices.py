@@ -42,6 +42,8 @@ def devices_for(captured: Captured, program: Program, target: Target) -> list[An
 class Placements:
     """Where `program` takes its arguments and leaves its results, for those that differ from `untouched`.
 
+    An argument that arrives where the step cannot take it is among them, whether or not it is left there.
+
     Attributes:
       devices: Those that the shardings are on.
       arguments, results: Shardings by position.
@@ -56,6 +58,7 @@ class Placements:
         self.arguments = self._changed((new.sharding, old.sharding) for new, old in pairs)
         self.results = self._changed(zip(program.results, untouched.results))
         new, old, places = program.graph, untouched.graph, self.of_all_arguments()
+        self.arguments |= {i: places[i] for i in captured.arrivals}
         self.arguments |= {i: _pinned(places[i]) for i in _now_on_host(new.inputs, old.inputs)}
         for i in _now_on_host(new.outputs, old.outputs):
             self.results[i] = _pinned(self._real(program.results[i]) or self._whole)

@@ -27,7 +27,7 @@ class Lowering:
     def rewriter(self) -> Rewriter:
         captured = self._captured
         fields = captured.names, captured.shardings, captured.donated, captured.dropped, captured.absent
-        arguments = list(map(Argument, *fields))
+        arguments = list(map(Argument, *fields, map(captured.arrivals.get, range(len(captured.specs)))))
         return Rewriter(
             Program.of(captured.graph, arguments, captured.out_formats, captured.compiler_options)
         )

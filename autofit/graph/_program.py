@@ -20,6 +20,7 @@ class Argument(NamedTuple):
     Attributes:
       dropped: The step does not read it, so the executable is not given it, and cannot reuse its memory.
       absent: It is dropped, and takes no memory of its own on the device either.
+      arrives: Where another step has left it, if the step as it is written cannot take it from there.
     """
 
     name: str = ""
@@ -27,6 +28,7 @@ class Argument(NamedTuple):
     donated: bool = False
     dropped: bool = False
     absent: bool = False
+    arrives: Any = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from autofit import targets
 from autofit._base.collector import collector_paused
 from autofit._base.units import Budget
 from autofit.cost import Boundary, CostModel, pinned_bytes
-from autofit.graph import Program
+from autofit.graph import Program, is_on_host
 from autofit.rewrite import Estimate, Plan, Rewriter, placement_part, visible_part
 from autofit.targets import Target
 
@@ -53,8 +53,12 @@ class Costing:
         return self._host_allowance(Plan())
 
     def host_limit_for(self, plan: Plan) -> int:
-        """Each further GPU that `plan` uses brings a pinned pool of its own."""
-        return max(self.host_limit, self._host_allowance(plan))
+        """Each further GPU that `plan` uses brings a pinned pool of its own. What arrives there is extra."""
+        program = self.program(placement_part(plan))
+        arrived = sum(
+            v.bytes for v, a in zip(program.graph.inputs, program.arguments) if is_on_host(a.arrives)
+        )
+        return max(self.host_limit, self._host_allowance(plan)) + self.per_process(plan, arrived)
 
     def _host_allowance(self, plan: Plan) -> int:
         devices = self.device_count(plan)

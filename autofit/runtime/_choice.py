@@ -10,6 +10,7 @@ import jax
 
 from autofit import _compat as compat
 from autofit import targets
+from autofit._base.errors import AutofitError
 from autofit.capture import Call, Captured, Step
 from autofit.graph import only_raises
 from autofit.planner import Settings, TargetedStep
@@ -40,7 +41,14 @@ class Request:
 
     def on(self, settings: Settings) -> TargetedStep:
         axes = self.step.batch_axes(self.call, settings.batch_axes)
-        return TargetedStep.of(self.captured, settings, batch_axes=axes, placed=self.placed)
+        targeted = TargetedStep.of(self.captured, settings, batch_axes=axes, placed=self.placed)
+        if not self.captured.arrivals:
+            return targeted
+        try:
+            targeted.costing.program(placed := targeted.adapted(self.placed))
+        except AutofitError:  # This step cannot be sharded, or cannot offload, so its calls fetch the arrays.
+            placed = Plan()
+        return dataclasses.replace(targeted, placed=placed)
 
 
 @dataclasses.dataclass

@@ -31,7 +31,7 @@ from autofit.capture import (
 from autofit.rewrite import Plan, placement_part
 from autofit.runtime._choice import Choice, PlanSource, Request
 from autofit.runtime._debugging import not_debugging
-from autofit.runtime._moves import Origins
+from autofit.runtime._moves import Origins, as_written
 from autofit.runtime._signature import Signature, accepts
 
 # Enough for numbers that cycle through a few settings. A step count never returns, and must not pile up.
@@ -178,10 +178,17 @@ class Dispatcher:
                 return bound
 
             call, placed = self._as_given(call, is_nested)
+            call, placed, arrivals = (call, placed, {}) if is_nested else as_written(self._step, call, placed)
+
+            def ask_as_placed(request: Request) -> Choice:
+                captured = dataclasses.replace(request.captured, arrivals=arrivals)
+                return ask(dataclasses.replace(request, captured=captured, placed=placed))
+
             # Comparing traces says nothing of their derivatives, which a nested step must keep.
             usable = (
-                [] if is_nested else [v for v in self._variants if suits(v) and _serves(v, call, signature)]
+                [] if is_nested else [v for v in self._variants if v.choice.captured.arrivals == arrivals]
             )
+            usable = [v for v in usable if suits(v) and _serves(v, call, signature)]
             alike = (other for other in self._seen if other.signature.python == signature.python)
             known = (other.by_numbers.get(call.numbers) for other in alike)
             bound = next((b for b in known if b and b.variant in usable), None)
@@ -193,7 +200,7 @@ class Dispatcher:
                     signature,
                     traced,
                     usable,
-                    lambda r: ask(dataclasses.replace(r, placed=placed)),
+                    ask_as_placed,
                     is_nested,
                     may_hoist,
                 )._replace(numpy=numpy)

@@ -3,7 +3,7 @@
 import weakref
 import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,10 +12,11 @@ from autofit import _compat as compat
 from autofit._base.errors import InputError
 from autofit._base.log import say
 from autofit._base.units import MiB, format_bytes
-from autofit.capture import Call, Captured, abstract
+from autofit.capture import Call, Captured, Step, abstract, takes_as_placed
 from autofit.graph import is_on_host
 from autofit.planner import Peers
 from autofit.rewrite import Plan
+from autofit.rewrite.offload import ARGUMENTS
 
 # Moving less than this on every call takes about a millisecond, which is not worth a warning.
 _WORTH_A_WARNING = 16 * MiB
@@ -136,9 +137,14 @@ class Origins:
         return bool(self._moves)
 
     def add(self, plan: Plan, captured: Captured, places: Mapping[int, Any]) -> None:
-        moves = {captured.names[i]: (place, captured.shardings[i]) for i, place in places.items()}
-        if moves and (entry := (plan, len(captured.devices) == 1, moves)) not in self._moves:
+        had_no_mesh, own = len(captured.devices) == 1, places.keys() - captured.arrivals.keys()
+        moves = {captured.names[i]: (places[i], captured.shardings[i]) for i in own}
+        if moves and (entry := (plan, had_no_mesh, moves)) not in self._moves:
             self._moves.insert(0, entry)
+        for i, place in places.items() if plan.shard else ():
+            if place.num_devices > 1:
+                origin = None if had_no_mesh else captured.shardings[i]
+                _SHARDED.setdefault(captured.specs[i].shape, {})[place] = _Source(origin, plan)
 
     def as_given(self, call: Call, names: Sequence[str]) -> tuple[Call, Plan]:
         """`call` with types from before any move, and the plan that has placed the most of its arrays."""
@@ -157,3 +163,36 @@ class Origins:
             if placed > most:
                 best, most = plan, placed
         return call.with_arrays(specs), best
+
+
+class _Source(NamedTuple):
+    origin: Any
+    plan: Plan
+
+
+# By shape and then by sharding, where the plans of all steps have put arrays, so that one knows another's.
+_SHARDED: dict[tuple[int, ...], dict[Any, _Source]] = {}
+
+
+def as_written(step: Step, call: Call, placed: Plan) -> tuple[Call, Plan, dict[int, Any]]:
+    """For a step that cannot take state as another left it, such as weights on the host.
+
+    Returns `call` with the types that the step was written for, `placed` with the settings that leave those
+    arrays where they are, and their shardings by position. A step that can take them is told of none.
+    """
+    specs, arrivals, leaving = list(call.arrays), {}, placed
+    for i, spec in enumerate(map(abstract, call.arrays)):
+        known = reversed(_SHARDED.get(spec.shape, {}).items())
+        source = next((source for place, source in known if is_at(spec, place)), None)
+        if spec.is_ref or not (source or is_on_host(spec.sharding)):
+            continue
+        arrivals[i] = spec.sharding
+        specs[i] = spec.update(sharding=source.origin if source else spec.sharding.with_memory_kind("device"))
+        if source and not leaving.shard:
+            mesh = {name: getattr(source.plan, name) for name in ("shard_devices", "shard_sequence")}
+            leaving = leaving.replace(shard="batch", **mesh)
+    if not arrivals or takes_as_placed(step, call, arrivals):
+        return call, placed, {}
+    if any(map(is_on_host, arrivals.values())):
+        leaving = leaving.replace(offload=dict(leaving.offload) | {ARGUMENTS: 1})
+    return call.with_arrays(specs), leaving, arrivals

@@ -4,7 +4,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Collection, Mapping
 
-from autofit.graph import Const, Graph, Program, Role, Var, is_read, remembered, roles, successors
+from autofit.graph import Const, Graph, Program, Role, Var, is_on_host, is_read, remembered, roles, successors
 from autofit.graph.batch import batch_values
 from autofit.rewrite import layerwise
 from autofit.rewrite.offload._stream import Shape, by_array, streamed
@@ -12,7 +12,8 @@ from autofit.rewrite.offload._sums import with_sums_filled
 from autofit.rewrite.offload._types import enters, on_host
 from autofit.rewrite.offload._waiting import can_move, largest, waiting
 
-KINDS = OPTIMIZER, GRADIENTS, WEIGHTS = "optimizer state", "gradients", "weights"
+# The first are those that arrive on the host, which only stay there.
+KINDS = ARGUMENTS, OPTIMIZER, GRADIENTS, WEIGHTS = "arguments", "optimizer state", "gradients", "weights"
 
 
 @remembered
@@ -36,7 +37,10 @@ def offloaded(program: Program, shares: Mapping[str, float]) -> Program:
     """The arguments are chosen on the step as it was traced, so that no other technique changes them."""
     graph, found = program.graph, movable(program.traced)
     inputs = {i for kind in (OPTIMIZER, WEIGHTS) for i in largest(found[kind], shares.get(kind, 0))}
-    outputs = {o: i for i, o in successors(program.traced).items() if i in inputs}
+    staying = set(largest(_arrived(program), shares.get(ARGUMENTS, 0), crumbs=0))
+    returned = inputs | {i for i in staying if _comes_back(program.traced, i)}
+    outputs = {o: i for i, o in successors(program.traced).items() if i in returned}
+    inputs |= staying
     graph = _with_own_results(graph, outputs)
     gradients = set(largest(_by_form(graph, found[GRADIENTS]), shares.get(GRADIENTS, 0)))
     shapes = [v.shape for i, v in enumerate(graph.inputs) if i in inputs or _form(v) in gradients]
@@ -58,6 +62,16 @@ def offloaded(program: Program, shares: Mapping[str, float]) -> Program:
     places |= {graph.outputs[o]: program.arguments[i].sharding for o, i in outputs.items()}
     results = [s or places.get(v) for v, s in zip(graph.outputs, program.results)]
     return dataclasses.replace(program, graph=with_sums_filled(graph), results=tuple(results))
+
+
+def _arrived(program: Program) -> dict[int, int]:
+    pairs = enumerate(zip(program.traced.inputs, program.arguments))
+    return {i: v.bytes for i, (v, argument) in pairs if is_on_host(argument.arrives) and can_move(v)}
+
+
+def _comes_back(graph: Graph, i: int) -> bool:
+    """A prediction may have the type of a weight, and is not its new value for that."""
+    return roles(graph).of(graph.inputs[i]) is not Role.DATA or graph.inputs[i] in graph.outputs
 
 
 def _with_own_results(graph: Graph, moved: Collection[int]) -> Graph:

@@ -15,11 +15,15 @@ from autofit.graph import (
     Var,
     closure,
     holds_gradient,
+    is_tiled,
     links,
     phase,
     regions,
     remembered,
 )
+
+# A transformer's layer has seven, and its input is one more.
+_MATRICES_IN_A_LAYER = 8
 
 
 def on_host(graph: Graph, values: Collection[Var], boundary: Collection[Var] = ()) -> Graph:
@@ -99,7 +103,15 @@ def _around_scan(scan: Node, layers: frozenset[Var]) -> Iterator[tuple[Var, Var]
 
 def enters(scan: Node, const: Var) -> bool:
     """Whether a constant operand is best fetched inside the loop, as by each microbatch."""
-    return const in _stacks(scan.body) or (holds_gradient(scan.body) and not is_a_layer(scan))
+    if const in _stacks(scan.body):
+        return True
+    return not is_a_layer(scan) and (holds_gradient(scan.body) or _runs_many_layers(scan))
+
+
+def _runs_many_layers(scan: Node) -> bool:
+    """With no gradient to tell by, as in an evaluation, a loop around the model shows by its weights."""
+    matrices = sum(len(v.shape) > 1 for v in scan.scan_inputs(scan.inputs)[0])
+    return matrices > _MATRICES_IN_A_LAYER and not is_tiled(scan)
 
 
 def is_a_layer(scan: Node) -> bool:

@@ -18,9 +18,9 @@ _CRUMBS = 0.005
 KEPT = {"products": "elementwise", "inputs": "blocks", "all": None}
 
 
-def largest(sizes: Mapping[T, int], share: float) -> list[T]:
+def largest(sizes: Mapping[T, int], share: float, crumbs: float = _CRUMBS) -> list[T]:
     """The fewest that make up `share` of the total. Of equal ones the earliest go first."""
-    chosen, missing = [], min(share, 1 - _CRUMBS) * sum(sizes.values())
+    chosen, missing = [], min(share, 1 - crumbs) * sum(sizes.values())
     for item in sorted(sizes, key=lambda item: -sizes[item]):
         if missing > 0:
             chosen.append(item)

@@ -9,7 +9,19 @@ from jax.sharding import NamedSharding
 
 from autofit._base.units import format_bytes
 from autofit.cost import ATTENTION_READERS
-from autofit.graph import Graph, MeshAxis, Node, Phase, Program, Role, Var, is_on_host, place, successors
+from autofit.graph import (
+    Graph,
+    MeshAxis,
+    Node,
+    Phase,
+    Program,
+    Role,
+    Var,
+    is_on_host,
+    place,
+    sharding_of,
+    successors,
+)
 from autofit.graph.axes import Axis
 from autofit.rewrite.shard._batch import MEETINGS, Batch, along, spread_over
 from autofit.rewrite.shard._constraints import constrained, named
@@ -134,7 +146,9 @@ class Layout:
     def _inputs(self, rung: str) -> Shardings:
         found = {v: self._batch.argument(v) for v in self._program.graph.inputs}
         found |= self._optimizer if _reaches(rung, "optimizer") else {}
-        return found | (self._weights if _reaches(rung, "weights") else {})
+        found |= self._weights if _reaches(rung, "weights") else {}
+        pairs = zip(self._program.graph.inputs, self._program.arguments)
+        return found | {v: sharding_of(a.arrives, len(v.shape)) for v, a in pairs if a.arrives is not None}
 
     def _moved(self, own: Any, v: Var, sharding: tuple[MeshAxis, ...]) -> Any:
         if isinstance(own, NamedSharding) and sharding == v.sharding and not self._is_new_mesh:
