@@ -3,6 +3,7 @@
 import logging
 import re
 
+import jax
 import keras
 import numpy as np
 import pytest
@@ -77,6 +78,48 @@ def test_state_that_a_plan_spreads_over_devices():
     assert len(model.weights[0].value.sharding.device_set) == 4
 
 
+@pytest.mark.slow
+def test_validation_and_prediction_are_fitted_and_reported():
+    def train(model):
+        history = model.fit(X, Y, len(X), validation_data=(X, Y), shuffle=False, verbose=0).history
+        return history, model.predict(np.concatenate([X, X]), len(X), verbose=0)
+
+    want, model = train(make_model()), make_model()
+    fitted = autofit.fit_keras(model, "2MiB", batch_axes={"data": (0, 0)})
+    before = fitted.tune(X, Y)
+    assert list(fitted.reports) == ["train_step"] and model.optimizer.iterations == 0
+    assert_same(want, train(model))
+    assert list(fitted.reports) == ["train_step", "test_step", "predict_step"]
+    assert fitted.reports["train_step"].plan == before.plan
+    assert all(r.plan != autofit.Plan() and r.peak_bytes <= 2**21 for r in fitted.reports.values())
+    assert "predict_step" not in vars(model)
+
+
+def test_a_prediction_that_cannot_fit_the_budget_still_runs(said):
+    def predict(is_fitted):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(2**15, name="wide")], name="net")
+        if is_fitted:
+            autofit.fit_keras(model, "1MiB")
+        return model.predict_on_batch(X[:2])
+
+    assert_same(predict(False), predict(True))
+    assert "runs over that budget" in said()[-1] and "state.trainable['net/wide/kernel']" in said()[-1]
+
+
+@pytest.mark.slow
+def test_weights_on_the_host_are_evaluated_from_there():
+    def evaluate(model):
+        return model.test_on_batch(X[:8], Y[:8]), model.predict(X[:8], 4, verbose=0)
+
+    want = evaluate(model := make_model())
+    fitted, kernel = autofit.fit_keras(model), model.layers[0].kernel
+    kernel.assign(jax.device_put(kernel.value, kernel.value.sharding.with_memory_kind("pinned_host")))
+    assert_same(want, evaluate(model))
+    assert kernel.value.sharding.memory_kind == "pinned_host"
+    assert all(report.plan.offload for report in fitted.reports.values())
+
+
 def test_a_refusal_keeps_the_weights_and_a_second_call_replaces_the_budget():
     model, x = make_model(), np.zeros((2**16, 8), np.float32)
     before = model.get_weights()
@@ -99,6 +142,8 @@ def test_bad_input(monkeypatch):
         autofit.fit_keras(model.train_step)
     with pytest.raises(autofit.InputError, match="budget"):
         autofit.fit_keras(model, "lots")
+    with pytest.raises(autofit.InputError, match=r"model\.compile first"):
+        autofit.fit_keras(keras.Sequential([keras.layers.Dense(1)])).tune(X, Y)
     monkeypatch.setattr(keras.config, "is_nnx_enabled", lambda: True)
     with pytest.raises(autofit.InputError, match="NNX mode"):
         autofit.fit_keras(model)
