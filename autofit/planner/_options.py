@@ -140,6 +140,8 @@ class Options:
 
     def extended(self, parent: Option, technique: Technique, series: Series, index: int) -> Option:
         child = self.estimated(parent.plan.replace(**series.settings[index]))
+        if child.is_like(parent) and child != parent:
+            self.known.pop(child.plan, None)  # The setting changes nothing, and no plan should name it.
         if child.seconds < self._speedups[technique] * parent.seconds:
             self._speedups[technique] = child.seconds / parent.seconds
         return child

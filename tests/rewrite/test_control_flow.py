@@ -271,3 +271,16 @@ def test_sharded_sizes_reach_inside(name):
     whole = graph.trace(DEEP[name], LAYERS, TALL, 1)
     placed = graph.place(whole, [()] * len(LAYERS) + [(graph.MeshAxis("data", -2, 4),), ()])
     assert {v.shards for node in products(placed) for v in node.inputs if len(TALL) in v.shape} == {4}
+
+
+@pytest.mark.slow
+def test_many_loops_that_run_again_in_turn_do_not_hold_all_their_stacks():
+    def loss(weights, x):
+        for w in weights:
+            x += lax.scan(lambda h, row, w=w: (jnp.tanh(row + h @ w),) * 2, x[0], x)[1]
+        return jnp.mean(x**2)
+
+    step, args = jax.jit(jax.grad(loss)), ([normal(8, 8) / 8] * 12, normal(16, 64, 8))
+    lean = autofit.apply(step, Plan(remat=0.4, tiles=()))
+    assert compiled_bytes(lean, *args) < 0.5 * compiled_bytes(step, *args)
+    assert_same(step(*args), lean(*args))

@@ -1,14 +1,16 @@
 """Remat, as a technique."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
+from autofit import targets
 from autofit.cost import REFERENCE, CostModel
 from autofit.graph import Program
 from autofit.rewrite._broadcasts import sink_broadcasts
 from autofit.rewrite._plan import Plan
 from autofit.rewrite._technique import Estimator, Series, Stage, Technique, register
-from autofit.rewrite.remat import best_within, by_name
+from autofit.rewrite.remat import best_within, by_name, stacked_bytes
 from autofit.rewrite.tiles import tilings
 
 # The shares that the planner tries fall by this factor, down to one that no step reaches.
@@ -49,6 +51,11 @@ class Remat(Technique):
         ]
         named = (Series([{"remat": name}]) for name in ("blocks", "elementwise"))
         return Series(shares, [share * working for share in (*_SHARES, 0)], _STRIDE), *named
+
+    def compiler_options(self, plan: Plan, backend: targets.Backend, program: Program) -> Mapping[str, Any]:
+        """Loops that run again in turn save nothing if all their stacks are filled as the step starts."""
+        take_turns = plan.remat and stacked_bytes(program.graph) > REFERENCE.profile(program.graph).peak
+        return targets.unless_flagged(backend.fill_late) if take_turns else {}
 
     def note(self, plan: Plan, estimator: Estimator) -> str:
         others = (estimator.estimate(other).seconds for other in (Plan(), plan.replace(remat=None)))
