@@ -9,8 +9,21 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from autofit import _compat as compat
 from autofit.cost import CostModel, Profile, flops
-from autofit.graph import Graph, Node, Phase, Var, kinds, links, module_path, regions, roles, source_line
+from autofit.graph import (
+    Graph,
+    Node,
+    Phase,
+    Var,
+    kinds,
+    links,
+    module_path,
+    phase,
+    regions,
+    roles,
+    source_line,
+)
 from autofit.graph.batch import batch_values
 from autofit.planner._results import Breakdown, BufferGroup, Explanation, Probe, Share
 from autofit.planner._step import TargetedStep
@@ -121,10 +134,19 @@ def _describe(v: Var, node: Node, makers: dict[Var, Node]) -> str:
                 and n.params["dimension_numbers"][1][0]
                 and v.elements > max(u.elements for u in n.inputs)
             ):
-                return "attention scores"
+                return "per-example gradients" if _is_per_example(n, makers) else "attention scores"
         inputs = [u for n in frontier if n.op in kinds.LIGHT for u in n.inputs if u.elements == v.elements]
         frontier = [makers[u] for u in dict.fromkeys(inputs) if u in makers]
     return f"result of {node.op}"
+
+
+def _is_per_example(product: Node, makers: dict[Var, Node]) -> bool:
+    """Whether a batched product is a weight's gradient under `vmap`, and not that of a softmax's scores."""
+    if phase(product) is not Phase.BACKWARD or "vmap" not in compat.transforms(product.source):
+        return False
+    return not any(
+        node.op == "exp" and v.elements == product.outputs[0].elements for v, node in makers.items()
+    )
 
 
 def _batched(graph: Graph, step: TargetedStep) -> set[Var]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from autofit import _compat as compat
 from autofit.graph._ir import Node
 from autofit.graph.axes._table import Factor, aligned, dropping, elementwise, leading, others, rank, rule
 from autofit.graph.kinds import ELEMENTWISE
@@ -131,6 +132,12 @@ def _convolution(node: Node) -> Iterable[Factor]:
         yield Factor([left[1], right[1]], [None], "sum")
     if one_batch and one_feature:
         yield Factor([None, right[0]], [out[1]])
+    elif node.source and "vmap" in compat.transforms(node.source):
+        # Each example's gradient of a kernel is a group. A plain depthwise layer's are not followed.
+        groups = node.params["batch_group_count"] * node.params["feature_group_count"]
+        dims = left[1] if one_batch else left[0], right[0], out[1]
+        blocks = [v.shape[d] // groups for v, d in zip((*node.inputs, *node.outputs), dims)]
+        yield Factor(dims[:2], dims[2:], blocks=blocks)
 
 
 @rule("gather")

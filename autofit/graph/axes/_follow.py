@@ -142,15 +142,17 @@ class NodeAxes:
 
 
 def _follow_reshape(node: Node, v: Var, axis: Axis, rows: int) -> list[Slicing]:
-    if node.params["dimensions"] is not None or len(node.inputs) != 1 or not v.elements:
+    if len(node.inputs) != 1 or not v.elements:
         return []
-    forward = v is node.inputs[0]
-    shape = (node.outputs if forward else node.inputs)[0].shape
-    before = math.prod(v.shape[: axis.dim]) * axis.outer
+    forward, order = v is node.inputs[0], node.params["dimensions"] or range(len(node.inputs[0].shape))
+    # The operand is read with its dimensions in that order.
+    shapes = [node.inputs[0].shape[dim] for dim in order], node.outputs[0].shape
+    own, shape = shapes if forward else shapes[::-1]
+    before = math.prod(own[: order.index(axis.dim) if forward else axis.dim]) * axis.outer
     for dim, size in enumerate(shape):
         outer, left = divmod(before, math.prod(shape[:dim]))
         if outer and not left and size % (outer * rows) == 0:
-            other = Axis(dim, outer, size // (outer * rows))
+            other = Axis(dim if forward else order[dim], outer, size // (outer * rows))
             return [Slicing((axis,), (other,)) if forward else Slicing((other,), (axis,))]
     return []
 

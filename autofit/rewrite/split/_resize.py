@@ -36,6 +36,9 @@ def resized(node: Node, slicing: Slicing, rows: Rows) -> dict[str, Any]:
     elif node.op == "slice":
         for name in ("start_indices", "limit_indices"):
             change(name, axis.dim, scaled(params[name][axis.dim]))
+    elif node.op == "conv_general_dilated" and all(slicing.inputs):
+        name = max("batch_group_count", "feature_group_count", key=params.__getitem__)
+        params[name] = scaled(params[name])
     elif "slice_sizes" in params and source is not None and params["slice_sizes"][source.dim] > 1:
         change("slice_sizes", source.dim, shape[axis.dim])
     return params

@@ -44,16 +44,22 @@ _RUN_AXES_TRIED = 3
 class Splitter:
     """Splits one graph into any number of slices. `batch_axes` maps input positions to dimensions.
 
-    `meshes` are the meshes of real devices that the step mentions.
+    `meshes` are the meshes of real devices that the step mentions. With `along`, the graph itself is split
+    along those axes of its inputs, whichever of its loops holds a gradient.
     """
 
     def __init__(
-        self, graph: Graph, meshes: Sequence[Any] = (), batch_axes: dict[int, int] | None = None
+        self,
+        graph: Graph,
+        meshes: Sequence[Any] = (),
+        batch_axes: dict[int, int] | None = None,
+        along: dict[int, Axis] | None = None,
     ) -> None:
         self.graph, self.meshes = mark_masked_loops(prepared(graph)), meshes
         seeds = {graph.inputs[i]: dim for i, dim in (batch_axes or {}).items()}
-        self.choosers = _choosers(self.graph, seeds)
-        self.by_run = _by_run(self.graph, seeds)
+        axes = [(graph.inputs[i], axis) for i, axis in (along or {}).items()]
+        self.choosers = [Chooser(self.graph, axes)] if axes else _choosers(self.graph, seeds)
+        self.by_run = None if axes else _by_run(self.graph, seeds)
 
     def _splits(self, slices: int) -> dict[Graph, tuple[Split, Spread]]:
         if self.by_run:

@@ -7,7 +7,7 @@ from autofit import targets
 from autofit.graph import Program
 from autofit.rewrite._plan import Plan, without
 from autofit.rewrite._technique import TECHNIQUES, Estimator, Series, Stage, Technique, register
-from autofit.rewrite.tiles import ATTENTION, HIDDEN, Sizes, rooms_for_counts, tiled, wide_values
+from autofit.rewrite.tiles import ATTENTION, HIDDEN, PER_EXAMPLE, Sizes, rooms_for_counts, tiled, wide_values
 
 # Skipping is given up only for this many of the smallest sizes, where the copies that bands hold can tell.
 _UNSKIPPED = 3
@@ -38,6 +38,9 @@ class Tiles(Technique):
         found = [
             w for w in wide_values(graph) if not w.convolves or w.width >= _WIDER_IN_CONVOLUTIONS * w.edge
         ]
+        # Per-example gradients may also pass for another kind, under which less of them is tiled.
+        theirs = {v for wide in found if wide.kind == PER_EXAMPLE for v in wide.values}
+        found = [wide for wide in found if wide.kind == PER_EXAMPLE or theirs.isdisjoint(wide.values)]
         rooms = rooms_for_counts(found)
         cuts, aims = [{"tiles": counts} for counts in rooms], list(rooms.values())
         yield Series(cuts, aims)

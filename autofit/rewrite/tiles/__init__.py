@@ -9,8 +9,9 @@ them. None is stored. Each run of work that reads one becomes a loop, which make
 
 The backward pass gets a loop of its own, as in FlashAttention. `_find.py` says which values are wide,
 `_regions.py` what each loop holds, and `_loop.py` picks its axes. The loop itself is a split, like a batch's.
+`_jacobians.py` finds per-example gradients, whose products need tiles on both sides: see `_pairs.py`.
 """
 
-from autofit.rewrite.tiles._find import ATTENTION, HIDDEN, KINDS
+from autofit.rewrite.tiles._find import ATTENTION, HIDDEN, KINDS, PER_EXAMPLE
 from autofit.rewrite.tiles._sizes import Sizes, counts_for, rooms_for_counts
 from autofit.rewrite.tiles._step import tiled, tilings, wide_values

@@ -14,7 +14,9 @@ from typing import NamedTuple
 from autofit.cost import flops
 from autofit.graph import BARRIER, Graph, Node, Var, axes, closure, kinds, remembered, spanning_ties
 
-KINDS = ATTENTION, HIDDEN, LOSS, OTHER = "attention", "hidden layers", "loss", "other wide values"
+ATTENTION, HIDDEN, LOSS, OTHER = "attention", "hidden layers", "loss", "other wide values"
+PER_EXAMPLE = "per-example gradients"
+KINDS = ATTENTION, HIDDEN, LOSS, OTHER, PER_EXAMPLE
 # Below this many elements, a loop would cost more than it saves.
 SMALLEST = 2**18
 # A set may take in values this many times smaller than that, such as the upper levels of a parallel scan.
@@ -81,6 +83,10 @@ def find_wide(
             else:
                 pending.append([v for v in values if size(v) > _SAME_SIZE * least])
     return found
+
+
+def connected(graph: Graph, values: Sequence[Var]) -> Iterable[list[Var]]:
+    return _Neighbours(graph).connected(values)
 
 
 class _Step(NamedTuple):

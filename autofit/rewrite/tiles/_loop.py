@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -57,8 +57,7 @@ def in_tiles(graph: Graph, sizes: Sizes) -> Graph:
         sets = list(filter(sizes.cuts, find_wide(graph, sizes.smallest, failed)))
         if not sets:
             break
-        regions = Regions(without_barriers(graph, {v for wide in sets for v in wide.values}), sets)
-        result, refused = _looped(regions, sizes, loops)
+        result, refused = in_loops(graph, sets, sizes, loops)
         if not refused:
             return result
         failed = failed.union(wide.values for wide in refused)
@@ -68,13 +67,41 @@ def in_tiles(graph: Graph, sizes: Sizes) -> Graph:
     return given
 
 
-def _looped(regions: Regions, sizes: Sizes, loops: "_Loops") -> tuple[Graph, list[Wide]]:
-    """The graph with a loop for each region, unless some sets of values cannot be tiled."""
-    graph = regions.graph
-    refused = [regions.wide[v] for v in graph.outputs if v in regions.wide]
+def in_loops(
+    graph: Graph, sets: Sequence[Wide], sizes: Sizes, known: "_Loops | None" = None
+) -> tuple[Graph, list[Wide]]:
+    """`graph` with a loop for each region of `sets`, unless some cannot be tiled: those come second."""
+    loops = known or _Loops(sizes.skip_masked)
+    regions = Regions(without_barriers(graph, {v for wide in sets for v in wide.values}), sets)
     runs = [(wide, part) for wide, run in regions.runs() for part in _parts(regions, run, loops)]
     alike = Counter(wide.kind for wide, _ in runs)
     only_statistics = [wide for wide, readers in runs if all(node.op in kinds.LIGHT for node in readers)]
+
+    def build(wide: Wide, readers: list[Node], wanted: Collection[Var]) -> tuple[Region, Graph | None]:
+        region = regions.region(readers, wanted, afresh=True)
+        if not region.results:
+            return region, None
+        region = loops.merged(region)
+        # Reading an earlier loop's maxima and sums is cheaper, unless that loop would run for them alone.
+        is_better = wide in only_statistics or loops.skips(region.graph, sizes.of(wide), alike[wide.kind])
+        if not (is_better and loops.is_one_loop(region.graph)) and regions.ties.isdisjoint(region.members):
+            region = loops.merged(regions.region(readers, wanted, afresh=False))
+        return region, loops.over(region.graph, sizes.of(wide), alike[wide.kind])
+
+    return with_loops(regions, runs, build)
+
+
+def with_loops(
+    regions: Regions,
+    runs: Sequence[tuple[Wide, list[Node]]],
+    build: Callable[[Wide, list[Node], Collection[Var]], tuple[Region, Graph | None]],
+) -> tuple[Graph, list[Wide]]:
+    """The graph with a loop for each run of readers, unless some sets of values cannot be tiled.
+
+    `build` gives the region that makes a run's wanted values, and its loop if it has one.
+    """
+    graph = regions.graph
+    refused = [regions.wide[v] for v in graph.outputs if v in regions.wide]
     replaced = {node for _, readers in runs for node in regions.own(readers)}
     kept = [n for n in graph.nodes if n not in replaced and not (n.outputs and n.outputs[0] in regions.wide)]
     makers, wanted, copies = {v: node for node in kept for v in node.outputs}, set[Var](), Counter[Var]()
@@ -86,22 +113,16 @@ def _looped(regions: Regions, sizes: Sizes, loops: "_Loops") -> tuple[Graph, lis
     want([*graph.outputs, *(v for node in kept if node.effectful for v in node.inputs)])
     placed: dict[Node, list[Node]] = {}
     for wide, readers in reversed(runs):
-        region = regions.region(readers, wanted, afresh=True)
+        region, loop = build(wide, readers, wanted)
         if not region.results:
             continue
-        region = loops.merged(region)
-        # Reading an earlier loop's maxima and sums is cheaper, unless that loop would run for them alone.
-        is_better = wide in only_statistics or loops.skips(region.graph, sizes.of(wide), alike[wide.kind])
-        if not (is_better and loops.is_one_loop(region.graph)) and regions.ties.isdisjoint(region.members):
-            region = loops.merged(regions.region(readers, wanted, afresh=False))
         want(region.operands)
         once = single_copies(graph).intersection(v for node in region.members for v in node.outputs)
         copies.update(once)
-        loop = loops.over(region.graph, sizes.of(wide), alike[wide.kind])
         if loop is None or any(copies[v] > 1 for v in once):
             refused.append(wide)
         else:
-            placed[readers[-1]] = _inlined(loop, region, readers[0])
+            placed[readers[-1]] = inlined(loop, region, readers[0])
     if refused:
         return graph, refused
     staying = {node: [node] for node in kept if node.effectful or not wanted.isdisjoint(node.outputs)}
@@ -122,7 +143,7 @@ def _parts(regions: Regions, run: list[Node], loops: "_Loops") -> Iterator[list[
         run = run[count:]
 
 
-def _inlined(loop: Graph, region: Region, like: Node) -> list[Node]:
+def inlined(loop: Graph, region: Region, like: Node) -> list[Node]:
     """The nodes of `loop`, reading and making the values that `region` stands for."""
     names = dict(zip(loop.inputs, region.operands))
 
@@ -179,17 +200,17 @@ class _Loops:
     def skips(self, region: Graph, limit: int, alike: int) -> Graph | None:
         """The region in bands, if masked keys can be skipped."""
         if self._skip_masked and (key := (self._like(region), limit)) not in self._bands:
-            self._bands[key] = _with_axis_names(region, lambda: in_bands(key[0], limit, alike, _band_loop))
+            self._bands[key] = with_axis_names(region, lambda: in_bands(key[0], limit, alike, _band_loop))
         return self._bands[key] if self._skip_masked else None
 
     def over(self, region: Graph, limit: int, alike: int) -> Graph | None:
         if (key := (self._like(region), limit)) not in self._loops:
             banded = self.skips(region, limit, alike)
-            self._loops[key] = banded or _with_axis_names(region, lambda: _loop(*key))
+            self._loops[key] = banded or with_axis_names(region, lambda: _loop(*key))
         return self._loops[key]
 
 
-def _with_axis_names(region: Graph, build: Callable[[], Graph | None]) -> Graph | None:
+def with_axis_names(region: Graph, build: Callable[[], Graph | None]) -> Graph | None:
     """Runs `build` as if inside the `shard_map`s around `region`, whose axes its collectives name."""
     with region.nodes[0].context.manager:
         mesh = jax.sharding.get_abstract_mesh()
@@ -218,13 +239,13 @@ def _loop(region: Graph, limit: int) -> Graph | None:
         return region
 
     def rank(way: Way) -> tuple[bool, int, bool, bool]:
-        has_remainder = way.rows % _dividing(way.rows, count) > 0
+        has_remainder = way.rows % dividing(way.rows, count) > 0
         overhead = way.overhead * (MEMORY_OVER_LINKS if way.is_sharded else 1)
         return bool(way.late), overhead // _SAME_OVERHEAD, way.is_sharded, has_remainder
 
     for way in sorted(ways(region), key=rank):
         try:
-            loop = Splitter(region, concrete_meshes(region), way.seeds).split(_dividing(way.rows, count))
+            loop = Splitter(region, concrete_meshes(region), way.seeds).split(dividing(way.rows, count))
         except CannotSplitError:
             continue
         loop = with_invariants_inside(loop)
@@ -244,6 +265,6 @@ def _inside(loop: Graph, rewrite: Callable[[Graph], Graph]) -> Graph:
     return loop.with_nodes(map(inside, loop.nodes))
 
 
-def _dividing(rows: int, count: int) -> int:
+def dividing(rows: int, count: int) -> int:
     options = range(count, min(_TO_DIVIDE * count, rows) + 1)
     return next((n for n in options if rows % n == 0), min(count, rows))

@@ -25,15 +25,15 @@ from autofit.rewrite.tiles._written import written_as
 
 _MOVES = frozenset({"transpose", "reshape", "squeeze", "broadcast_in_dim", "sharding_constraint"})
 # What gives, from a slice of its operands, that slice of its result.
-_SLICED = kinds.ELEMENTWISE | _MOVES | {"dot_general"}
+_SLICED = kinds.ELEMENTWISE | _MOVES | {"dot_general", "concatenate"}
 # What gives zero if any operand is zero, and what does if all are.
 _PRODUCTS = frozenset({"mul", "dot_general"})
 _SUMS = _MOVES | {"add", "add_any", "sub", "neg", "convert_element_type", "reduce_sum"}
 # The most operations in a row that a slice is moved through. A soft cap and a bias take about ten.
-_DEEPEST = 32
+DEEPEST = 32
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     """The entries from `start` to `stop` of an axis of `length`."""
 
     start: int
@@ -46,7 +46,7 @@ class _Padded(NamedTuple):
 
     inner: Var
     dim: int
-    part: _Part
+    part: Part
 
 
 def with_shifts_outside(graph: Graph, wide: Collection[Var]) -> Graph:
@@ -54,7 +54,7 @@ def with_shifts_outside(graph: Graph, wide: Collection[Var]) -> Graph:
 
     Slicing early makes the value once for each way in which it is read. `_lengths.py` makes it once.
     """
-    mover = _Mover(graph, wide)
+    mover = Mover(graph, wide)
     for node in graph.nodes:
         mover.add(node)
     early = prune(graph.with_nodes(mover.nodes)) if len(mover.nodes) > len(graph.nodes) else graph
@@ -65,38 +65,38 @@ def with_shifts_outside(graph: Graph, wide: Collection[Var]) -> Graph:
     return min(changed, key=lambda found: (shifted_elements(found, width), flops(found)), default=graph)
 
 
-class _Mover:
+class Mover:
     def __init__(self, graph: Graph, wide: Collection[Var]) -> None:
         self.makers, self.wide, self.nodes = graph.producers(), wide, list[Node]()
         # A second copy of these could round, and so decide, differently.
         self.once = tied_values(graph)
         self.padded: dict[Var, _Padded] = {}
-        self.slices: dict[tuple[Var, int, _Part], Var] = {}
+        self.slices: dict[tuple[Var, int, Part], Var] = {}
 
     def add(self, node: Node) -> None:
         if node.op == "slice" and node.inputs[0] in self.wide and (cut := _cut(node)):
-            self._sliced(node.inputs[0], *cut, node, _DEEPEST, node.outputs[0])
+            self._sliced(node.inputs[0], *cut, node, DEEPEST, node.outputs[0])
         elif node.op == "pad" and node.outputs[0] in self.wide and (padding := _padding(node, self.makers)):
             self.padded[node.outputs[0]] = padding
             self.nodes.append(node)
         elif not self._pads_afterwards(node):
             self.nodes.append(node)
 
-    def _sliced(self, v: Var, dim: int, part: _Part, like: Node, depth: int, out: Var | None = None) -> Var:
+    def _sliced(self, v: Var, dim: int, part: Part, like: Node, depth: int, out: Var | None = None) -> Var:
         """That `part` of `v`, under the name `out` if one is given."""
         if v in self.padded and self.padded[v][1:] == (dim, part) and out is None:
             return self.padded[v].inner
         if out is not None or (v, dim, part) not in self.slices:
             node = self.makers[v] if depth and v in self.wide and v not in self.once else None
-            if node and node.op in _SLICED and (slicing := _slicing(node, v, dim)):
-                last = self._on_part(node, slicing, part, depth - 1)
+            if node and node.op in _SLICED and (slicing := plain_slicing(node, v, dim)):
+                last = self.on_part(node, slicing, part, depth - 1)
             else:
                 (last,) = written_as(lambda x: lax.slice_in_dim(x, *part[:2], axis=dim), [v], like)
             self.nodes.append(last if out is None else last.replace(outputs=[out]))
             self.slices[v, dim, part] = self.nodes[-1].outputs[0]
         return self.slices[v, dim, part]
 
-    def _on_part(self, node: Node, slicing: Slicing, part: _Part, depth: int) -> Node:
+    def on_part(self, node: Node, slicing: Slicing, part: Part, depth: int) -> Node:
         pairs = zip(node.inputs, slicing.inputs)
         inputs = [self._sliced(v, axis.dim, part, node, depth) if axis else v for v, axis in pairs]
         rows, (out,), (axis,) = Rows(part.length, 1, 0, part.stop - part.start), node.outputs, slicing.outputs
@@ -109,7 +109,7 @@ class _Mover:
         if first is None or not self.once.isdisjoint(node.outputs):
             return False
         _, dim, part = self.padded[first]
-        if (slicing := _slicing(node, first, dim)) is None:
+        if (slicing := plain_slicing(node, first, dim)) is None:
             return False
         zeros = [
             axis is not None and v in self.padded and self.padded[v][1:] == (axis.dim, part)
@@ -118,7 +118,7 @@ class _Mover:
         vanishes = any(zeros) if node.op in _PRODUCTS else zeros[0] if node.op == "div" else all(zeros)
         if not vanishes or node.op not in _PRODUCTS | _SUMS | {"div"}:
             return False
-        self.nodes.append(short := self._on_part(node, slicing, part, _DEEPEST))
+        self.nodes.append(short := self.on_part(node, slicing, part, DEEPEST))
         if axis := slicing.outputs[0]:
             (inner,), (out,) = short.outputs, node.outputs
             edges = [(0, 0, 0)] * len(out.shape)
@@ -129,7 +129,7 @@ class _Mover:
         return True
 
 
-def _slicing(node: Node, v: Var, dim: int) -> Slicing | None:
+def plain_slicing(node: Node, v: Var, dim: int) -> Slicing | None:
     """How `node` runs on a slice of `v`, if a plain slice of each value will do."""
     for slicing in follow(node, v, Axis(dim)):
         pairs = zip((*node.inputs, *node.outputs), (*slicing.inputs, *slicing.outputs))
@@ -140,9 +140,9 @@ def _slicing(node: Node, v: Var, dim: int) -> Slicing | None:
     return None
 
 
-def _cut(node: Node) -> tuple[int, _Part] | None:
+def _cut(node: Node) -> tuple[int, Part] | None:
     """The one dimension that a slice shortens, and what it keeps of it."""
-    parts = map(_Part, node.params["start_indices"], node.params["limit_indices"], node.inputs[0].shape)
+    parts = map(Part, node.params["start_indices"], node.params["limit_indices"], node.inputs[0].shape)
     found = [(dim, part) for dim, part in enumerate(parts) if part.stop - part.start < part.length]
     is_dense = all(stride == 1 for stride in node.params["strides"] or ())
     return found[0] if is_dense and len(found) == 1 and node.outputs[0].elements else None
@@ -154,5 +154,5 @@ def _padding(node: Node, makers: dict[Var, Node]) -> _Padded | None:
     if len(found) != 1 or not is_zero(fill, makers) or not inner.elements:
         return None
     ((dim, (low, high, between)),) = found
-    part = _Part(low, low + inner.shape[dim], node.outputs[0].shape[dim])
+    part = Part(low, low + inner.shape[dim], node.outputs[0].shape[dim])
     return _Padded(inner, dim, part) if low >= 0 and high >= 0 and not between else None

@@ -10,7 +10,9 @@ from autofit.graph import Graph, Node, Phase, Var, phase, remembered
 from autofit.rewrite.remat import recompute_bodies
 from autofit.rewrite.tiles._find import Wide, find_wide
 from autofit.rewrite.tiles._invariants import with_invariants_inside
+from autofit.rewrite.tiles._jacobians import find_jacobians
 from autofit.rewrite.tiles._loop import in_tiles
+from autofit.rewrite.tiles._pairs import with_jacobians_in_tiles
 from autofit.rewrite.tiles._positions import from_positions
 from autofit.rewrite.tiles._prepare import prepared
 from autofit.rewrite.tiles._regions import statistics
@@ -53,6 +55,7 @@ def wide_values(graph: Graph) -> list[Wide]:
 
 def _all_wide(graph: Graph) -> Iterator[Wide]:
     yield from find_wide(graph)
+    yield from find_jacobians(graph)
     for bodies in insides(graph).values():
         for body in bodies:
             yield from _all_wide(body)
@@ -86,7 +89,7 @@ def tilings(graph: Graph, limit: float) -> Iterator[Graph]:
 
 
 def _tiled(graph: Graph, sizes: Sizes) -> Graph:
-    graph = _recomputed(graph, sizes)
+    graph = _recomputed(with_jacobians_in_tiles(graph, sizes), sizes)
     # A branch is repeated in blocks, and what lies between two of them is still handed over.
     handed = [v for node in graph.nodes if node.op == "cond" for v in node.outputs]
     if handed and not _dropped(graph, sizes).isdisjoint(handed):
