@@ -98,14 +98,15 @@ def ignoring_unusable_donations() -> Iterator[None]:
 
 
 def with_signature(
-    lowered: jax.stages.Lowered, in_tree: Any, out_tree: Any, call: Callable[..., Any]
+    lowered: jax.stages.Lowered, in_tree: Any, out_tree: Any, call: Callable[..., Any], described: Callable
 ) -> jax.stages.Lowered:
     """The lowering of a flat function, described by pytrees. It shares the executable.
 
-    Once compiled it is called as `call(flat_executable, *args, **kwargs)`.
+    Once compiled it is called as `call(flat_executable, *args, **kwargs)`. `out_tree` may have results
+    that the executable lacks: `described(outputs, describe)` adds a fact for each, read off its type.
     """
     args_info = jax.tree.unflatten(in_tree, jax.tree.leaves(lowered.args_info))
-    return _Lowered(lowered, args_info, out_tree, call)
+    return _Lowered(lowered, args_info, out_tree, call, described)
 
 
 def traced_with_signature(
@@ -125,16 +126,34 @@ class _Traced(jax.stages.Traced):
         return self._lower(**options)
 
 
+def _of_all_results(name: str, describe: Callable[[jax.ShapeDtypeStruct], Any]) -> Any:
+    def read(stage: Any) -> Any:
+        return stage.out_tree.unflatten(stage._described(getattr(stage._flat, name), describe))
+
+    return property(read)
+
+
+class _Compiled(jax.stages.Compiled):
+    _flat: jax.stages.Compiled
+    _described: Callable
+    out_info = _of_all_results("out_info", lambda spec: spec)
+    output_shardings = _of_all_results("output_shardings", lambda spec: spec.sharding)
+    output_formats = _of_all_results("output_formats", lambda spec: spec.format)
+
+
 class _Lowered(jax.stages.Lowered):
-    def __init__(self, flat: jax.stages.Lowered, args_info: Any, out_tree: Any, call: Callable) -> None:
+    def __init__(
+        self, flat: jax.stages.Lowered, args_info: Any, out_tree: Any, call: Callable, described: Callable
+    ) -> None:
         super().__init__(flat._lowering, args_info, out_tree)
-        self._flat, self._adapter = flat, call
+        self._flat, self._adapter, self._described = flat, call, described
+
+    out_info = _of_all_results("out_info", lambda spec: spec)
 
     def compile(self, *args: Any, **kwargs: Any) -> jax.stages.Compiled:
         flat = compile_lowered(self._flat, *args, **kwargs)
-        compiled = jax.stages.Compiled(
-            flat._executable, self._lowering.const_args, self.args_info, self.out_tree
-        )
+        compiled = _Compiled(flat._executable, self._lowering.const_args, self.args_info, self.out_tree)
+        compiled._flat, compiled._described = flat, self._described
         is_loaded = hasattr(flat.runtime_executable(), "local_devices")
         compiled._call = functools.partial(self._adapter, flat) if is_loaded else _cannot_run  # type: ignore[assignment]
         return compiled

@@ -11,6 +11,7 @@ from autofit.capture._lowered import result_types, traced_with_signature, with_s
 from autofit.capture._lowering import Lowering
 from autofit.capture._numpy import NumpyPart
 from autofit.capture._order import KeyOrder
+from autofit.capture._runner import Runner
 from autofit.capture._step import Step
 from autofit.capture._template import Template
 from autofit.capture._trace import Results, Trace, trace

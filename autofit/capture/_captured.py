@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from autofit.capture._arrangement import Arrangement
 from autofit.capture._options import JitOptions
 from autofit.capture._step import Step
 from autofit.capture._trace import Results, Trace, trace
+from autofit.capture._unchanged import computed, unchanged_results
 from autofit.graph import Evaluator, Graph, MeshMap, concrete_meshes, fingerprint, is_read, prune
 
 
@@ -30,6 +31,8 @@ class Captured:
       layouts: The layouts that inputs came with, where those are not the default. `in_formats` has them too.
       in_formats, out_formats: The shardings and layouts that the user asked for.
       dropped, absent: For each input, as in `Argument`.
+      unchanged: For each result that is an argument handed back, that argument's position. Only `results`
+        counts those: they are no outputs of `graph` or `untouched`, nor in `out_formats` or `out_avals`.
       arrangement: How the inputs lie in the caller's positional arguments, where a report needs to know.
       arrivals: The shardings that are `Argument.arrives`, by position.
     """
@@ -51,6 +54,7 @@ class Captured:
     donates_quietly: bool
     out_avals: list[Any]
     results: Results
+    unchanged: dict[int, int]
     mesh: Any
     arrangement: Arrangement | None = None
     arrivals: dict[int, Any] = dataclasses.field(default_factory=dict)
@@ -80,6 +84,13 @@ class Captured:
         unusual = *self.layouts.items(), *self.arrivals.items()
         return fingerprint(self.graph, spread, self.out_formats, self.donated, options, *unusual)
 
+    def all_results(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+        """`outputs`, with those of `inputs` that the step returns unchanged."""
+        results = list(outputs)
+        for position, source in self.unchanged.items():
+            results.insert(position, inputs[source])
+        return results
+
     def evaluate(self, graph: Graph, meshes: MeshMap | None, *args: Any) -> list[Any]:
         """Runs a rewrite of the step. Its outputs are weakly typed where the step's are."""
         return list(map(compat.typed_as, Evaluator(meshes).graph(graph, args), self.out_avals))
@@ -106,38 +117,45 @@ def from_trace(step: Step, call: Call, traced: Trace) -> Captured:
         Format(layouts[i], given or specs[i].sharding) if i in layouts else given
         for i, given in enumerate(options.in_formats)
     ]
-    dropped = [not (read or options.keep_unused) for read in is_read(prune(options.graph))]
+    specs = [
+        spec if given is None else spec.update(sharding=getattr(given, "sharding", given))
+        for spec, given in zip(specs, options.in_formats)
+    ]
+    donated = [given or argument in step.donated for given, (argument, _) in zip(options.donated, leaves)]
+    places = [given or spec.sharding for given, spec in zip(in_formats, specs)]
+    graph, whole = options.graph, core.jaxpr_as_fun(closed)
+    if unchanged := unchanged_results(graph, donated, places, options.out_formats):
+        graph = graph.replace(outputs=computed(graph.outputs, unchanged))
+    dropped = [not (read or options.keep_unused) for read in is_read(prune(graph))]
     return Captured(
         name=step.name,
-        graph=options.graph,
-        untouched=core.jaxpr_as_fun(closed),
-        specs=[
-            s if given is None else s.update(sharding=getattr(given, "sharding", given))
-            for s, given in zip(specs, options.in_formats)
-        ],
+        graph=graph,
+        untouched=lambda *args: computed(whole(*args), unchanged),
+        specs=specs,
         arguments=[argument for argument, _ in leaves],
         names=["".join(leaf) for leaf in leaves],
         layouts=layouts,
-        donated=[given or argument in step.donated for given, (argument, _) in zip(options.donated, leaves)],
+        donated=donated,
         dropped=dropped,
-        absent=_absent(call.arrays, dropped),
+        absent=_absent(call.arrays, dropped, set(unchanged.values())),
         in_formats=in_formats,
-        out_formats=options.out_formats,
+        out_formats=computed(options.out_formats, unchanged),
         compiler_options=step.compiler_options,
         keep_unused=options.keep_unused,
         donates_quietly=compat.donates_quietly(step.fn),
-        out_avals=closed.out_avals,
+        out_avals=computed(closed.out_avals, unchanged),
         results=traced.results,
+        unchanged=unchanged,
         mesh=compat.context_mesh() if compat.is_eager() else None,
     )
 
 
-def _absent(arrays: Sequence[Any], dropped: Sequence[bool]) -> list[bool]:
+def _absent(arrays: Sequence[Any], dropped: Sequence[bool], returned: Collection[int]) -> list[bool]:
     """A dropped NumPy array is never sent to the device, and an array that is given twice lies there once."""
     counted = {id(x) for x, is_dropped in zip(arrays, dropped) if not is_dropped}
     absent = [False] * len(dropped)
     for i, x in enumerate(arrays):
         is_repeated = compat.is_concrete(x) and id(x) in counted
-        absent[i] = dropped[i] and (is_repeated or isinstance(x, np.ndarray))
+        absent[i] = dropped[i] and i not in returned and (is_repeated or isinstance(x, np.ndarray))
         counted.add(id(x))
     return absent

@@ -8,21 +8,15 @@ import jax
 from autofit import _compat as compat
 from autofit._base.errors import InputError
 from autofit.capture._arguments import Call
+from autofit.capture._runner import Runner
 from autofit.capture._step import Step, with_objects_cloned
 from autofit.capture._trace import Results, trace
 
 
 def with_signature(
-    step: Step,
-    call: Call,
-    results: Results,
-    flat: jax.stages.Lowered,
-    move: Callable[[Sequence[Any]], Sequence[Any]],
+    step: Step, call: Call, results: Results, flat: jax.stages.Lowered, runner: Runner
 ) -> jax.stages.Lowered:
-    """Once compiled it takes arguments like those of `call`, with or without the static ones.
-
-    `move` brings its arrays to where the executable takes them.
-    """
+    """Once compiled it takes arguments like those of `call`, with or without the static ones."""
     count, statics, in_tree = _count(call.tree), call.statics(), call.traced_tree()
 
     def run(executable: jax.stages.Compiled, /, *args: Any, **kwargs: Any) -> Any:
@@ -34,11 +28,11 @@ def with_signature(
                     f"{step.name} was compiled for arguments with another structure, or other static values. "
                     "Call the step itself, or lower it again for these."
                 )
-            return results(executable(*move(given.arrays)))
+            return results(runner(executable, *given.arrays))
 
         return step.enter(args, kwargs, handler, runs=True)
 
-    return compat.with_signature(flat, in_tree, _traced_tree(results), run)
+    return compat.with_signature(flat, in_tree, _traced_tree(results), run, runner.described)
 
 
 def traced_with_signature(
@@ -47,13 +41,14 @@ def traced_with_signature(
     results: Results,
     flat: jax.stages.Traced,
     lower: Callable[[], jax.stages.Lowered],
-    move: Callable[[Sequence[Any]], Sequence[Any]],
+    runner: Runner,
 ) -> jax.stages.Traced:
     """`lower` gives the flat lowering for the target. It serves unless other platforms are asked for."""
 
     def lowered(**options: Any) -> jax.stages.Lowered:
-        found = flat.lower(**options) if any(options.values()) else lower()
-        return with_signature(step, call, results, found, move)
+        if any(options.values()):
+            return with_signature(step, call, results, flat.lower(**options), runner.whole())
+        return with_signature(step, call, results, lower(), runner)
 
     return compat.traced_with_signature(flat, call.traced_tree(), _traced_tree(results), lowered)
 

@@ -56,9 +56,16 @@ class Lowering:
 
     @collector_paused()
     def stages(
-        self, plan: Plan, target: Target, more_options: Mapping[str, Any] | None = None
+        self,
+        plan: Plan,
+        target: Target,
+        more_options: Mapping[str, Any] | None = None,
+        is_whole: bool = False,
     ) -> tuple[jax.stages.Traced, jax.stages.Lowered]:
-        """The user's own jaxpr is lowered as it is, unless its graph, its meshes or its types must change."""
+        """The user's own jaxpr is lowered as it is, unless its graph, its meshes or its types must change.
+
+        Only if it `is_whole` does it give the results that are arguments handed back.
+        """
         captured, program, platform = self._captured, self.rewriter(plan), target.platform
         graph, placed = self.graph(plan, platform), self.placements(plan, target)
         specs = [
@@ -87,9 +94,14 @@ class Lowering:
         if graph is not None and (placed.arguments or placed.results):
             run = self._between_types(run, graph, out_formats, moved)
 
+        step, in_host = _named(run, captured.name, *on_host), _on_host(program)
+        if is_whole:
+            step = _with_all_results(step, captured)
+            out_formats = captured.all_results(out_formats, in_formats)
+            in_host = in_host[0], captured.all_results(in_host[1], in_host[0])
         formats: Any = {"in_shardings": in_formats, "out_shardings": out_formats}
         jitted = jax.jit(
-            _named(run, captured.name, *on_host),
+            step,
             donate_argnums=[i for i, argument in enumerate(program.arguments) if argument.donated],
             keep_unused=captured.keep_unused,
             compiler_options=(self.options(plan, platform) | dict(more_options or {})) or None,
@@ -101,7 +113,7 @@ class Lowering:
             lowered = traced.lower()
         # Unless every result has a sharding, JAX may give a donated argument to one in the other memory.
         if any(map(any, on_host)) and (must_mark or any(map(is_on_host, placed.arguments.values()))):
-            compat.mark_host_memory(lowered, *_on_host(program))
+            compat.mark_host_memory(lowered, *in_host)
         return traced, lowered
 
     def _moved(self, program: Program, placed: Placements, target: Target) -> OtherDevices | None:
@@ -143,6 +155,10 @@ def _on_host(program: Program) -> tuple[list[bool], list[bool]]:
         [v.on_host or is_on_host(a.sharding) for v, a in zip(graph.inputs, program.arguments)],
         [v.on_host or is_on_host(s) for v, s in zip(graph.outputs, program.results)],
     )
+
+
+def _with_all_results(step: Callable[..., list[Any]], captured: Captured) -> Callable[..., list[Any]]:
+    return functools.wraps(step)(lambda *args: captured.all_results(step(*args), args))
 
 
 def _named(

@@ -64,9 +64,8 @@ def largest_arrays(step: TargetedStep, plan: Plan) -> list[Share]:
     captured = step.captured
     found = [(name, v) for _, name, v in _inputs(step, plan)]
     shapes = {v.shape for _, v in found}
-    results = jax.tree.leaves_with_path(
-        captured.results(step.costing.program(visible_part(plan)).graph.outputs)
-    )
+    graph = step.costing.program(visible_part(plan)).graph
+    results = jax.tree.leaves_with_path(captured.results(captured.all_results(graph.outputs, graph.inputs)))
     found += [
         (f"output{jax.tree_util.keystr(path)}", v)
         for path, v in results

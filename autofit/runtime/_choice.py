@@ -11,7 +11,7 @@ import jax
 from autofit import _compat as compat
 from autofit import targets
 from autofit._base.errors import AutofitError
-from autofit.capture import Call, Captured, Step
+from autofit.capture import Call, Captured, Runner, Step
 from autofit.graph import only_raises
 from autofit.planner import Settings, TargetedStep
 from autofit.report import Report
@@ -87,8 +87,9 @@ class Choice:
         return self.lowered
 
     def trace(self) -> jax.stages.Traced:
+        """It stands alone, as an export must, so it gives the results that are unchanged too."""
         with not_debugging():
-            return self._local_stages()[0]
+            return self._local_stages(is_whole=True)[0]
 
     def compile(self) -> jax.stages.Compiled:
         if self.executable is None:
@@ -97,9 +98,9 @@ class Choice:
             self.executable = compat.compile_lowered(lowered)
         return self.executable
 
-    def _local_stages(self) -> tuple[jax.stages.Traced, jax.stages.Lowered]:
+    def _local_stages(self, is_whole: bool = False) -> tuple[jax.stages.Traced, jax.stages.Lowered]:
         step = self.targeted
-        return step.lowering.stages(step.runnable(self.plan), step.local)
+        return step.lowering.stages(step.runnable(self.plan), step.local, is_whole=is_whole)
 
     @functools.cached_property
     def has_error_if(self) -> bool:
@@ -112,10 +113,16 @@ class Choice:
         return Mover(self.captured, self.targeted.placements(self.plan).arguments, donated)
 
     @functools.cached_property
+    def runner(self) -> Runner:
+        return Runner(self.captured, self.targeted.placements(self.plan), self.mover)
+
+    @functools.cached_property
     def transformable(self) -> Callable[..., Sequence[Any]]:
         """Inside a transformation, where the arguments live is the caller's business."""
         with compat.not_checking_variance(), not_debugging():
-            return transformable(self.captured, self.targeted.lowering.graph(without_placement(self.plan)))
+            run = transformable(self.captured, self.targeted.lowering.graph(without_placement(self.plan)))
+        all_results = self.captured.all_results
+        return lambda *args: all_results(run(*args), args)
 
 
 class PlanSource(abc.ABC):

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import jax
 
 from autofit import _compat as compat
-from autofit.runtime._moves import Mover
+from autofit.capture import Runner
 
 
 @contextlib.contextmanager
@@ -19,15 +19,15 @@ def not_debugging() -> Iterator[None]:
 
 
 def with_checks(
-    executable: jax.stages.Compiled, move: Mover, closed: Any, has_error_if: bool
+    executable: jax.stages.Compiled, runner: Runner, closed: Any, has_error_if: bool
 ) -> Callable[..., Sequence[Any]]:
-    """`executable` after `move`, under the checks that now apply to the step whose jaxpr is `closed`."""
+    """`runner` on `executable`, under the checks that now apply to the step whose jaxpr is `closed`."""
 
     def moved(*args: Any) -> Sequence[Any]:
         if compat.checks_values():  # A NaN is traced by running the step again, so only copies are donated.
             infos = jax.tree.leaves(executable.args_info)
             args = tuple(fresh_copy(x) if info.donated else x for x, info in zip(args, infos))
-        return executable(*move(args))
+        return runner(executable, *args)
 
     run = functools.partial(compat.consuming_keys, closed, moved) if compat.checks_key_reuse() else moved
     return functools.partial(compat.raising_as_equinox, run) if has_error_if else run

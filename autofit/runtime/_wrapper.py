@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -56,6 +57,9 @@ class Wrapper(Generic[P, R]):
     ) -> None:
         self._step = Step(step, donate, called_once)
         functools.update_wrapper(self, step, updated=())
+        # `functools.wraps`, as in `nnx.cached_partial`, sees only these, and not what `__getattr__` finds.
+        if compat.is_nnx_jit(step) or inspect.isfunction(step):
+            vars(self).update({name: x for name, x in vars(step).items() if _is_passed_on(name)})
         self.__name__ = self._step.name
         self._untouched = step
         self._raises_as_equinox = self._step.is_bare or compat.is_filter_jit(self._step.fn)
@@ -70,6 +74,12 @@ class Wrapper(Generic[P, R]):
         except compat.InvalidValueError as error:
             kind = error.ty
         raise_at_source(self._step.name, kind, lambda: self._step.run_eagerly(args, kwargs))
+
+    def __getattr__(self, name: str) -> Any:
+        """The step's own attributes, such as `jitted_fn` of an `nnx.jit`, or `func` of a `partial`."""
+        if name.startswith("__") or name in Wrapper.__annotations__ or "_untouched" not in vars(self):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._untouched, name)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         is_bound = isinstance(self._untouched, functools.partial | types.MethodType)
@@ -101,14 +111,14 @@ class Wrapper(Generic[P, R]):
         """The step under its plan, lowered for the target with its compiler options. Runs nothing."""
         call, bound = self._inspect(args, kwargs, self._dispatcher.to_lower)
         choice = bound.variant.choice
-        return with_signature(self._step, call, bound.results, choice.lower(), choice.mover)
+        return with_signature(self._step, call, bound.results, choice.lower(), choice.runner)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         """The step under its plan, as a jaxpr. Its `lower()` gives what `lower` does. Runs nothing."""
         call, bound = self._inspect(args, kwargs, self._dispatcher.to_lower)
         choice = bound.variant.choice
         return traced_with_signature(
-            self._step, call, bound.results, choice.trace(), choice.lower, choice.mover
+            self._step, call, bound.results, choice.trace(), choice.lower, choice.runner
         )
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -156,7 +166,7 @@ class Wrapper(Generic[P, R]):
         outputs: Sequence[Any] = ()
         try:
             has_error_if = self._raises_as_equinox and choice.has_error_if
-            run = with_checks(choice.compile(), choice.mover, bound.variant.template.closed, has_error_if)
+            run = with_checks(choice.compile(), choice.runner, bound.variant.template.closed, has_error_if)
             outputs = run(*call.arrays, *bound.extra)
             if is_watched:
                 jax.block_until_ready(outputs)
@@ -211,6 +221,10 @@ class Wrapper(Generic[P, R]):
                     "collect one and set --xla_gpu_pgle_profile_file_or_directory_path in XLA_FLAGS."
                 )
             choice.compile()
+
+
+def _is_passed_on(name: str) -> bool:
+    return not (name.startswith("_") or hasattr(Wrapper, name) or name in Wrapper.__annotations__)
 
 
 def _say_once(said: set[str], message: str) -> None:

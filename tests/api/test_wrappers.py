@@ -142,6 +142,36 @@ def test_bound_nnx_objects(bind):
     assert_same(state(*want), state(*got))
 
 
+@pytest.mark.parametrize("wrap", [nnx.jit, lambda step: step], ids=["nnx.jit", "bare"])
+def test_cached_partial_around_a_fitted_step_changes_the_callers_objects(wrap):
+    def count(model, x):
+        model.bias[...] += x.sum()
+        return model(x)
+
+    want, got = (nnx.Linear(2, 2, rngs=nnx.Rngs(0)) for _ in range(2))
+    bound, x = nnx.cached_partial(autofit.apply(wrap(count), Plan()), got), jnp.ones((3, 2))
+    assert_same([count(want, x), count(want, x)], [bound(x), bound(x)])
+    assert_same(nnx.state(want), nnx.state(got))
+
+
+def test_the_attributes_of_the_step_are_passed_on():
+    model, jitted = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.jit(nnx_step)
+    assert nnx.cached_partial(fit(jitted), model).jitted_fn is jitted.jitted_fn
+    bound = fit(functools.partial(jitted, model))
+    assert bound.func is jitted and bound.args == (model,)
+    with pytest.raises(AttributeError, match="no attribute 'absent'"):
+        bound.absent  # noqa: B018
+
+
+def test_the_fitted_steps_own_attributes_come_first():
+    def step(x):
+        return x
+
+    step.lower, step.plan, step.owner = "theirs", "theirs", "someone"
+    fitted = autofit.fit_memory(step)
+    assert fitted.owner == "someone" and callable(fitted.lower) and not hasattr(fitted, "plan")
+
+
 def test_tuning_abstract_nnx_objects_serves_the_real_ones():
     fitted, nodes, x = autofit.fit_memory(nnx.jit(nnx_step)), objects(), batch(4, 4)
     with compiles_of("nnx_step") as compiles:

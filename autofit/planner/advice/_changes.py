@@ -11,7 +11,7 @@ from typing import Any
 from autofit import targets
 from autofit._base.errors import AutofitError
 from autofit._base.units import Budget, format_bytes, parse_budget, parse_reserve
-from autofit.capture import Lowering
+from autofit.capture import Captured, Lowering
 from autofit.graph import Role, successors
 from autofit.planner._largest import largest
 from autofit.planner._settings import PERMITS
@@ -209,10 +209,16 @@ def accumulator(step: TargetedStep) -> frozenset[int]:
     return frozenset(i for i, name in enumerate(step.captured.names) if _ACCUMULATOR in name)
 
 
+def _donated(captured: Captured, names: Collection[str]) -> list[bool]:
+    """With those arguments donated too. What comes back unchanged is held once either way."""
+    unchanged, inputs = set(captured.unchanged.values()), enumerate(zip(captured.donated, captured.arguments))
+    return [already or (name in names and i not in unchanged) for i, (already, name) in inputs]
+
+
 def _donating(step: TargetedStep, names: Collection[str]) -> TargetedStep:
     """Donation leaves the graph as it is, and so all that is known of it."""
     captured, program = step.captured, step.lowering.rewriter.untouched
-    donated = [already or name in names for already, name in zip(captured.donated, captured.arguments)]
+    donated = _donated(captured, names)
     lowering = Lowering(captured := dataclasses.replace(captured, donated=donated))
     arguments = (argument._replace(donated=d) for argument, d in zip(program.arguments, donated))
     lowering.rewriter = Rewriter(dataclasses.replace(program, arguments=tuple(arguments)))
@@ -222,14 +228,17 @@ def _donating(step: TargetedStep, names: Collection[str]) -> TargetedStep:
 def _held_twice(step: TargetedStep) -> list[str]:
     """The arguments that training updates and the step returns whole, so the caller loses nothing."""
     program, boundary = step.costing.program(Plan()), step.costing.boundary(Plan())
-    owners, returned = step.captured.arguments, successors(program.graph)
+    owners, returned = (
+        step.captured.arguments,
+        {*successors(program.graph), *step.captured.unchanged.values()},
+    )
     inputs = list(enumerate(program.graph.inputs))
     trained = {owners[i] for i, v in inputs if program.roles.of(v) in (Role.WEIGHT, Role.OPTIMIZER_STATE)}
     state = trained - {owners[i] for i, v in inputs if i not in returned}
 
     def unshared(names: list[str]) -> int:
-        pairs = zip(program.arguments, owners)
-        arguments = [argument._replace(donated=argument.donated or name in names) for argument, name in pairs]
+        pairs = zip(program.arguments, _donated(step.captured, names))
+        arguments = [argument._replace(donated=donated) for argument, donated in pairs]
         return sum(map(step.costing.cost.size, boundary.unshared_outputs(arguments)))
 
     chosen: list[str] = []
