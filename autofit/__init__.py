@@ -7,7 +7,7 @@ from autofit._base.errors import AutofitError, CannotSplitError, DoesNotFitError
 from autofit._version import __version__
 
 if TYPE_CHECKING:
-    from autofit.api import apply, fit_keras, fit_memory, init, load_tuned, search
+    from autofit.api import apply, fit_keras, fit_memory, fit_tunix, init, load_tuned, search
     from autofit.report import Report
     from autofit.rewrite import Plan
 else:
@@ -36,6 +36,7 @@ __all__ = [
     "apply",
     "fit_keras",
     "fit_memory",
+    "fit_tunix",
     "init",
     "load_tuned",
     "search",

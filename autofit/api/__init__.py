@@ -7,3 +7,4 @@ from autofit.api._init import init
 from autofit.api._keras import fit_keras
 from autofit.api._search import search
 from autofit.api._tuned import load_tuned
+from autofit.api._tunix import fit_tunix
