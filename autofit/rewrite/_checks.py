@@ -28,9 +28,9 @@ def _count(name: str, value: Any, most: int | None = None) -> int:
     return int(value)
 
 
-def _share(name: str, value: Any) -> float:
+def _share(name: str, value: Any, what: str = "The share to offload") -> float:
     if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
-        raise InputError(f"The share to offload is a number from 0 to 1, not {value!r}.")
+        raise InputError(f"{what} is a number from 0 to 1, not {value!r}.")
     return float(value)
 
 
@@ -91,5 +91,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "offload": _by_kind(offload.KINDS, _share, off=0),
     "offload_residuals": _share,
     "kernels": _kernel,
+    "slabs": _count,
+    "slab_memory": lambda name, value: _share(name, value, name),
     "residuals": lambda name, value: check_choice(name, value, tuple(offload.KEPT)),
 }

@@ -46,6 +46,10 @@ class Plan:
         "splash". On a CPU a plain reference stands for any of them.
       drop_checkpoints: Keep what the step's own `jax.checkpoint` would compute again or send to the host.
         `remat` then starts from there.
+      slabs: Cut the widest volume that convolutions read into this many slabs along space, with halos, and
+        the others into slabs no larger.
+      slab_memory: The share of the step's estimated working memory that slabs stay within. What room there
+        is goes to volumes that are stored whole. With 0 they go as low as they can.
     """
 
     microbatches: int = 1
@@ -68,6 +72,8 @@ class Plan:
     xla_remat: bool = False
     kernels: bool | str = False
     drop_checkpoints: bool = False
+    slabs: int = 1
+    slab_memory: float = 0.0
 
     def __new__(cls, *_: Any, **settings: Any) -> "Plan":
         for name in settings.keys() - _DEFAULTS.keys():  # Plans are edited by hand, in tuned configs.

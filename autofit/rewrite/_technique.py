@@ -23,6 +23,7 @@ class Stage(enum.IntEnum):
     SHARDING = enum.auto()
     MICROBATCHES = enum.auto()
     PRECISION = enum.auto()
+    SLABS = enum.auto()
     TILES = enum.auto()
     UPDATES = enum.auto()
     HOST_STATE = enum.auto()

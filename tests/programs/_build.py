@@ -13,11 +13,11 @@ from programs._narrow import METRICS, NARROW
 from programs._nests import NESTS
 from programs._program import WEIGHTS, WIDE, Program, Scope
 from programs._smooth import DRAWING, SMOOTH
+from programs._volumes import VOLUMES
 from programs._wide import ATTENTIONS, WIDE_LAYERS
 
-_LEAVES = (
-    SMOOTH | KINKED | EDGES | WIDE_LAYERS | ATTENTIONS | {name: layer for name, (layer, _) in NARROW.items()}
-)
+_LEAVES = SMOOTH | KINKED | EDGES | WIDE_LAYERS | ATTENTIONS | VOLUMES
+_LEAVES |= {name: layer for name, (layer, _) in NARROW.items()}
 # The step's last arguments: `gain`, `zero` and `count`.
 NUMBERS = 0.9, 0.0, 3
 

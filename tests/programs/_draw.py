@@ -11,11 +11,13 @@ from programs._narrow import METRICS, NARROW
 from programs._nests import NESTS
 from programs._program import SHAPES, WEIGHTS, Layer, Program
 from programs._smooth import SMOOTH
+from programs._volumes import POOLED_VOLUMES, VOLUMES
 from programs._wide import ATTENTIONS, WIDE_LAYERS
 
 _REMATS = (0.8, 0.5, 0.25, "max", "max", "max", "blocks", "elementwise")
 _REMATS += ("dots_saveable", "dots_with_no_batch_dims_saveable", "everything_saveable")
 _TILED_SHARE, _STATEFUL_SHARE, _FUSED_SHARE = 0.2, 0.25, 0.12
+_SLAB_SHARE = 0.15
 _RESIDUALS = ("all", "products", "inputs")
 # What may not go inside what: a third derivative is slow to compile, and long loops of much work to run.
 # JAX has no second derivative for pooling.
@@ -91,6 +93,16 @@ def _with_tiles(rng, program, plans):
     return program, plans
 
 
+def _with_slabs(rng, program, plans):
+    """Convolutions mix the rows, so those cannot be split."""
+    names = [name for name in VOLUMES if program.step != "penalised" or name not in POOLED_VOLUMES]
+    plans = [
+        plan.replace(slabs=rng.choice((2, 3, 7, 16)), slab_memory=rng.choice((0, 0, 0.6, 1)), microbatches=1)
+        for plan in plans
+    ]
+    return _ending_in(rng, program, names), plans
+
+
 def _with_state(rng, program, plans):
     """The step gets an optimizer, and the plans update in the backward loop or, in a dry run, offload."""
 
@@ -116,4 +128,6 @@ def draw(seed: int, plans: int = 1) -> tuple[Program, list[Plan]]:
         program, drawn = _with_tiles(rng, program, drawn)
     elif rng.random() < _FUSED_SHARE:
         program, drawn = _with_kernels(rng, program, drawn)
+    elif rng.random() < _SLAB_SHARE:
+        program, drawn = _with_slabs(rng, program, drawn)
     return _with_state(rng, program, drawn) if rng.random() < _STATEFUL_SHARE else (program, drawn)

@@ -20,6 +20,7 @@ import numpy as np
 
 from programs._kinked import EDGES, KINKED
 from programs._narrow import ROUNDED_TO
+from programs._volumes import KINKED_VOLUMES
 
 EXCUSES = ("sensitive", "miscompiled")
 # The share of an array's largest entry that any entry may be off by, and what is too small to matter.
@@ -87,7 +88,8 @@ def _standard(program, plan):
     names = program.names()
     precision = max((float(jnp.finfo(ROUNDED_TO[name]).eps) for name in names & set(ROUNDED_TO)), default=0)
     if plan.bf16:
-        kinked = program.loss in ("pooled", "best logit") or names & {*KINKED, *EDGES, "wide maximum"}
+        jumping = {*KINKED, *EDGES, *KINKED_VOLUMES, "wide maximum"}
+        kinked = program.loss in ("pooled", "best logit") or names & jumping
         return _Standard(_normwise(_KINKED_BF16_PLAN if kinked else _BF16_PLAN), 2.0**-8)
     if precision:
         return _Standard(_normwise(_NARROW_ROUNDINGS * precision), precision / 2)

@@ -11,4 +11,5 @@ from autofit.graph.axes import _arrays, _collectives, _cudnn, _linalg, _random  
 from autofit.graph.axes._follow import REGROUPING, SHIFTS, Axis, NodeAxes, Slicing, follow, shifted
 from autofit.graph.axes._pallas import grid_factors
 from autofit.graph.axes._reasons import REASONS, held_whole, why_whole
+from autofit.graph.axes._stencils import STENCILS, Reach, Stencil, stencil
 from autofit.graph.axes._table import ADDENDS, RULES, Factor, Rule, rule

@@ -9,6 +9,7 @@ from autofit.rewrite.techniques import (
     _offload,
     _remat,
     _shard,
+    _slabs,
     _tiles,
     _xla_remat,
 )

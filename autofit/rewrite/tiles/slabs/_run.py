@@ -1,0 +1,219 @@
+"""Running a sweep: a `scan` over slabs, in which each node runs on its own rows as on a slice of the batch.
+
+Rows beyond a volume's ends are computed like any others, and mean nothing. They are replaced wherever they
+could reach a result: by the padding that a convolution or a pool would have seen, or by zeros in a sum.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from autofit.graph import Const, Env, Evaluator, Graph, Node, Var, from_jaxpr, place, read
+from autofit.graph.axes import ADDENDS, STENCILS, Axis, Reach, Slicing, Stencil
+from autofit.graph.batch import Labels
+from autofit.rewrite.split._one_slice import OneSlice
+from autofit.rewrite.split._partials import COMBINE, WIDE, identity, is_widened
+from autofit.rewrite.split._rows import Rows
+from autofit.rewrite.split._sliceable import SlicedGraph
+from autofit.rewrite.tiles._loop import inlined, with_axis_names
+from autofit.rewrite.tiles._regions import Region
+from autofit.rewrite.tiles.slabs._sweep import Sweep
+
+
+def as_loop(sweep: Sweep) -> list[Node]:
+    """The nodes that make the sweep's results from stored values."""
+    reads = dict.fromkeys(v for node in sweep.nodes for v in node.inputs)
+    operands = [v for v in reads if v not in sweep.inner and not isinstance(v, Const)]
+    results = [node.outputs[0] for node in sweep.ends]
+    region = Region(Graph(operands, sweep.nodes, results), operands, results, set(sweep.nodes), [])
+
+    def traced() -> Graph:
+        jaxpr = jax.make_jaxpr(lambda *args: _scan(sweep, dict(zip(operands, args))))
+        return place(from_jaxpr(jaxpr(*(v.aval for v in operands))), [v.sharding for v in operands])
+
+    loop = with_axis_names(region.graph, traced)
+    assert loop is not None
+    return inlined(loop, region, sweep.ends[0])
+
+
+def _scan(sweep: Sweep, stored: Env) -> list[Any]:
+    def blank(node: Node) -> Any:
+        (v,), kind = node.outputs, sweep.space.stencils[node].slicing.reduce
+        dtype = WIDE if is_widened(kind, v.dtype) else v.dtype
+        return lax.full(v.shape, identity(kind, dtype) if kind else 0, dtype)
+
+    def add_slab(totals: list[Any], number: Any) -> tuple[list[Any], None]:
+        slab, env, sums = _OneSlab(sweep, stored, number), Env(), dict(zip(sweep.ends, totals))
+        for node in sweep.nodes:
+            with slab.context(node):
+                env[node.outputs[0]] = made = slab.run(node, env)
+                if node in sums:
+                    sums[node] = slab.added(node, sums[node], made)
+        return list(sums.values()), None
+
+    with sweep.ends[0].context.manager:
+        numbers = lax.iota(np.int32, len(sweep.slabs)) + np.int32(sweep.slabs.start)
+        totals, _ = lax.scan(add_slab, [blank(node) for node in sweep.ends], numbers)
+        return [lax.convert_element_type(x, node.outputs[0].dtype) for node, x in zip(sweep.ends, totals)]
+
+
+class _OneSlab(Evaluator):
+    def __init__(self, sweep: Sweep, stored: Env, number: Any) -> None:
+        super().__init__()
+        self.sweep, self.stored, self.number = sweep, stored, number
+        self._start = functools.cache(lambda step, offset: number * np.int32(step) + np.int32(offset))
+        self._taken: dict[Any, Any] = {}
+
+    def run(self, node: Node, env: Env) -> Any:
+        """The node's rows of its result, or its part of a sum. `env` has the rows of earlier nodes."""
+        way, rows, step = self.sweep.space.stencils[node], self.sweep.rows[node], self.sweep.step[node]
+        uses = list(zip(node.inputs, way.slicing.inputs, way.reaches))
+        runs = [(reach.reads(rows), step * reach.stride // reach.dilation) for reach in way.reaches]
+        args = [self._operand(v, axis, *run, env) for (v, axis, _), run in zip(uses, runs)]
+        is_joined = node.op == "concatenate" and way.slicing.outputs[0] == Axis(node.params["dimension"])
+        for i, (v, axis, reach) in enumerate(uses):
+            if axis and not is_joined and (way.slicing.reduce or _reads_padding(way, reach, axis.rows(v))):
+                args[i] = self._filled(args[i], _padding(node, way, i, args), axis, axis.rows(v), *runs[i])
+            elif axis and is_joined and i:
+                args[0] = self._filled(args[i], args[0], axis, axis.rows(v), *runs[i])
+        if is_joined:
+            return args[0]
+        sliced, slicing, (out,) = SlicedGraph(Labels(way.length, {})), way.slicing, node.outputs
+        if (params := _for_rows(node, way, rows)) is not None:
+            node, slicing = node.replace(params=params), Slicing(slicing.inputs, (None,), slicing.reduce)
+        sliced.add(node, slicing)
+        if slicing.reduce:
+            sliced.partial[out], sliced.addends[node] = slicing.reduce, ADDENDS.get(node.op, ())
+        own = Rows(way.length, 1, self._start(step, rows.start), len(rows))
+        is_first = node.op in ADDENDS and self.number == self.sweep.slabs.start
+        (made,) = OneSlice(sliced, own, is_first, None).node(node, args)
+        if node.op == "select_and_scatter_add" and params is not None and (axis := way.slicing.outputs[0]):
+            return _part(made, axis, runs[1][0], rows)
+        return made
+
+    def added(self, node: Node, total: Any, made: Any) -> Any:
+        """`total` with this slab's part of it."""
+        way, rows, step = self.sweep.space.stencils[node], self.sweep.rows[node], self.sweep.step[node]
+        if (axis := way.slicing.outputs[0]) is None:
+            assert way.slicing.reduce
+            return COMBINE[way.slicing.reduce][0](total, made)
+        start, count = self._start(step, rows.start), min(len(rows), way.length)
+
+        def put(dim: int, whole: Any, part: Any) -> Any:
+            if self._is_within(rows, step, way.length):
+                return lax.dynamic_update_slice_in_dim(whole, part, start, dim, allow_negative_indices=False)
+            first = lax.clamp(np.int32(0), start, np.int32(way.length - count))
+            moved = _window(part, dim, first - start, count)
+            own = _is_inside(moved, Axis(dim), first - start, len(rows))
+            part = lax.select(own, moved, _slice(whole, dim, first, count))
+            return lax.dynamic_update_slice_in_dim(whole, part, first, dim, allow_negative_indices=False)
+
+        return _on_rows(put, axis, total, made)
+
+    def _operand(self, v: Var, axis: Axis | None, rows: range, step: int, env: Env) -> Any:
+        if axis is None:
+            return read(self.stored, v)
+        if (key := (v, axis, rows, step)) not in self._taken:
+            if maker := self.sweep.inner.get(v):
+                self._taken[key] = _part(env[v], axis, self.sweep.rows[maker], rows)
+            else:
+                cut = _slice if self._is_within(rows, step, axis.rows(v)) else _window
+                start, whole = self._start(step, rows.start), jnp.asarray(read(self.stored, v))
+                self._taken[key] = _on_rows(lambda dim, x: cut(x, dim, start, len(rows)), axis, whole)
+        return self._taken[key]
+
+    def _is_within(self, rows: range, step: int, length: int) -> bool:
+        """Whether no slab has any of these rows beyond the ends."""
+        slabs = self.sweep.slabs
+        return slabs[0] * step + rows.start >= 0 and slabs[-1] * step + rows.stop <= length
+
+    def _filled(self, x: Any, fill: Any, axis: Axis, length: int, rows: range, step: int) -> Any:
+        """`x`, which has these rows of so many, with `fill` beyond the ends."""
+        if self._is_within(rows, step, length):
+            return x
+        is_inside = _is_inside(x, axis, self._start(step, rows.start), length)
+        return lax.select(is_inside, x, fill if np.ndim(fill) else lax.broadcast(fill, x.shape))
+
+
+def _reads_padding(way: Stencil, reach: Reach, length: int) -> bool:
+    rows = reach.reads(way.in_blocks(range(way.length)))
+    return rows.start < 0 or rows.stop > length
+
+
+def _padding(node: Node, way: Stencil, position: int, args: Sequence[Any]) -> Any:
+    """What an operand must hold beyond its ends."""
+    if node.op == "pad":
+        return args[1]
+    kind = way.slicing.reduce or "sum"
+    if node.op.startswith("reduce_window"):
+        kind = node.op.removeprefix("reduce_window_")
+    elif node.op == "select_and_scatter_add" and position:
+        kind = "max" if node.params["select_prim"] is lax.ge_p else "min"
+    return identity(kind, node.inputs[position].dtype)
+
+
+def _for_rows(node: Node, way: Stencil, rows: range) -> Mapping[str, Any] | None:
+    """The parameters with which `node` makes `rows` from what they read. None if a slice's will do."""
+    if node.op not in STENCILS or node.op == "concatenate":
+        return None
+    axis, reach, result = way.slicing.inputs[0], way.reaches[0], way.slicing.outputs[0]
+    if axis is None or not axis.is_plain or (result and not result.is_plain):
+        return None
+    dim, changes = axis.dim, dict[str, Any]()
+    if node.op == "conv_general_dilated":
+        spatial = node.params["dimension_numbers"].lhs_spec[2:]
+        if dim not in spatial:
+            return None
+        dim, changes["padding"] = spatial.index(dim), reach.padding(rows)
+    elif node.op == "pad":
+        changes["padding_config"] = (*reach.padding(rows), reach.dilation - 1)
+    elif node.op == "slice":
+        changes.update(start_indices=0, limit_indices=len(reach.reads(rows)))
+    else:
+        changes["padding"] = (0, 0) if node.op == "select_and_scatter_add" else reach.padding(rows)
+    params = node.params
+    return {
+        **params,
+        **{name: (*params[name][:dim], x, *params[name][dim + 1 :]) for name, x in changes.items()},
+    }
+
+
+def _on_rows(fn: Callable[..., Any], axis: Axis, *arrays: Any) -> Any:
+    """`fn(dim, *arrays)`, where the rows have dimension `dim` to themselves."""
+    if axis.is_plain:
+        return fn(axis.dim, *arrays)
+    before, after = arrays[0].shape[: axis.dim], arrays[0].shape[axis.dim + 1 :]
+    apart = [x.reshape(*before, axis.outer, -1, *after) for x in arrays]
+    return fn(axis.dim + 1, *apart).reshape(*before, -1, *after)
+
+
+def _part(x: Any, axis: Axis, held: range, rows: range) -> Any:
+    if rows == held:
+        return x
+    start, stop = rows.start - held.start, rows.stop - held.start
+    return _on_rows(lambda dim, x: lax.slice_in_dim(x, start, stop, axis=dim), axis, x)
+
+
+def _slice(x: Any, dim: int, start: Any, count: int) -> Any:
+    return lax.dynamic_slice_in_dim(x, start, count, dim, allow_negative_indices=False)
+
+
+def _window(x: Any, dim: int, start: Any, count: int) -> Any:
+    """A slice that may reach beyond the ends. Only the part is padded, as XLA would store all of `x` so."""
+    most = min(count, x.shape[dim])
+    first = lax.clamp(np.int32(0), start, np.int32(x.shape[dim] - most))
+    edges = [(count, count, 0) if d == dim else (0, 0, 0) for d in range(x.ndim)]
+    padded = lax.pad(_slice(x, dim, first, most), np.zeros((), x.dtype), edges)
+    return _slice(padded, dim, start - first + np.int32(count), count)
+
+
+def _is_inside(x: Any, axis: Axis, start: Any, length: int) -> Any:
+    """Which entries of `x`, whose rows are numbered from `start`, lie in the first `length`."""
+    numbers = lax.broadcasted_iota(np.int32, (axis.outer, x.shape[axis.dim] // axis.outer), 1).ravel() + start
+    inside = lax.bitwise_and(lax.ge(numbers, np.int32(0)), lax.lt(numbers, np.int32(length)))
+    return lax.broadcast_in_dim(inside, x.shape, (axis.dim,))
