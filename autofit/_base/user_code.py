@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from autofit._base.errors import AutofitError, InputError
 
 _LIBRARIES = {"jax", "jaxlib", "flax", "optax", "equinox", "haiku", "keras", "jaxtyping", "chex", "absl"}
-_LIBRARIES |= {"diffrax", "lineax", "optimistix"}
+_LIBRARIES |= {"diffrax", "lineax", "optimistix", "qwix"}
 _PACKAGE = pathlib.Path(__file__).parents[1]
 
 

@@ -11,6 +11,7 @@ from autofit.graph._meshes import ManualAxes, MeshMap, OtherDevices
 from autofit.graph._placement import concrete_meshes, is_on_host, meshes, named_shardings, place, sharding_of
 from autofit.graph._program import Argument, Program
 from autofit.graph._prune import prune, restrict
+from autofit.graph._quantized import dequantized, is_quantized
 from autofit.graph._roles import Role, Roles, roles
 from autofit.graph._source import (
     Phase,

@@ -8,6 +8,7 @@ from autofit.graph import Graph, Program, store_sources
 from autofit.rewrite._backends import worked_around
 from autofit.rewrite._plan import Plan, in_use, without
 from autofit.rewrite._technique import TECHNIQUES
+from autofit.rewrite.remat import dequantized_late, with_dequantizing_held
 
 
 class Rewriter:
@@ -23,7 +24,10 @@ class Rewriter:
         if plan not in self._programs:
             last = techniques[-1]
             with collector_paused():
-                self._programs[plan] = last.apply(self(without(plan, [last])), plan)
+                program = last.apply(self(without(plan, [last])), plan)
+                if program.graph is not self.untouched.graph:
+                    program = program.with_graph(dequantized_late(program.graph))
+                self._programs[plan] = program
         return self._programs[plan]
 
     def changes_graph(self, plan: Plan) -> bool:
@@ -47,4 +51,4 @@ def for_backend(graph: Graph, plan: Plan, platform: str) -> Graph:
     backend = targets.BACKENDS[platform]
     for technique in in_use(plan):
         graph = technique.for_backend(graph, backend)
-    return worked_around(store_sources(graph), backend)
+    return worked_around(with_dequantizing_held(store_sources(graph)), backend)

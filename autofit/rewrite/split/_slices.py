@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from autofit import _compat as compat
-from autofit.graph import BARRIER, Const, Env, ManualAxes, MeshMap, Node, Var, kinds, read
+from autofit.graph import BARRIER, Const, Env, ManualAxes, MeshMap, Node, Var, dequantized, kinds, read
 from autofit.graph.axes import Axis
 from autofit.rewrite.split._extremes import EXTREME_OPS
 from autofit.rewrite.split._one_slice import OneSlice
@@ -46,12 +46,14 @@ class PassRunner:
         }
 
     def _expansions(self) -> list[Node]:
-        """Broadcasts and barriers that see no rows. Outside the loop they would have to be stored."""
+        """Broadcasts, barriers and dequantizing that see no rows. Outside the loop they would be stored."""
         makers = {
             v: node for node in self.sliced.nodes if node not in self.sliced.slicings for v in node.outputs
         }
         found: dict[Node, None] = {}
         counted = _from_positions(makers) if self.spread.axes else set()
+        recipes = dequantized(dict.fromkeys(makers.values())).values()
+        counted.update(v for recipe in recipes for node in recipe for v in node.outputs)
 
         def visit(v: Var) -> None:
             node = makers.get(v)

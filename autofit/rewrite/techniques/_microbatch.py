@@ -11,6 +11,7 @@ from autofit.rewrite._broadcasts import sink_broadcasts
 from autofit.rewrite._plan import Plan, without
 from autofit.rewrite._technique import TECHNIQUES, Estimator, Series, Stage, Technique, register
 from autofit.rewrite.layerwise import accumulated_in_place
+from autofit.rewrite.remat import dequantized_late
 from autofit.rewrite.split import Splitter, with_independent_rows
 
 # Where the batch's divisors lie more than twice apart, counts this far apart fill the gap.
@@ -54,7 +55,7 @@ def _splitter(program: Program, plan: Plan) -> Splitter:
 def _shared_splitter(
     graph: Graph, meshes: tuple[Any, ...], axes: tuple[tuple[int, int], ...], independent_rows: bool
 ) -> Splitter:
-    graph, batch_axes = sink_broadcasts(graph), dict(axes)
+    graph, batch_axes = sink_broadcasts(dequantized_late(graph)), dict(axes)
     if independent_rows:
         graph, batch_axes = with_independent_rows(graph, batch_axes)
     return Splitter(graph, meshes, batch_axes)

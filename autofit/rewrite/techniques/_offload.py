@@ -21,7 +21,7 @@ from autofit.rewrite.offload import (
     residuals,
     with_transfers,
 )
-from autofit.rewrite.remat import by_name
+from autofit.rewrite.remat import by_name, dequantized_late
 from autofit.rewrite.shard import is_ordered
 
 # The shares of each kind that the planner tries. Each costs it a round of estimates.
@@ -121,6 +121,7 @@ def _why_not(graph: Graph) -> str:
 
 
 def _keeping(graph: Graph, kept: str) -> Graph:
+    graph = dequantized_late(graph)
     return graph if (policy := KEPT[kept]) is None else by_name(sink_broadcasts(graph), REFERENCE, policy)
 
 

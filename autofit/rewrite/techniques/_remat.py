@@ -10,7 +10,7 @@ from autofit.graph import Program
 from autofit.rewrite._broadcasts import sink_broadcasts
 from autofit.rewrite._plan import Plan
 from autofit.rewrite._technique import Estimator, Series, Stage, Technique, register
-from autofit.rewrite.remat import best_within, by_name, stacked_bytes
+from autofit.rewrite.remat import best_within, by_name, dequantized_late, stacked_bytes
 from autofit.rewrite.tiles import tilings
 
 # The shares that the planner tries fall by this factor, down to one that no step reaches.
@@ -32,7 +32,10 @@ class Remat(Technique):
 
     def apply(self, program: Program, plan: Plan) -> Program:
         cost = CostModel.from_summary(plan.remat_for) if plan.remat_for else REFERENCE
-        graph, setting = sink_broadcasts(program.graph), 0.0 if plan.remat == "max" else plan.remat
+        graph, setting = (
+            sink_broadcasts(dequantized_late(program.graph)),
+            0.0 if plan.remat == "max" else plan.remat,
+        )
         if isinstance(setting, str):
             return program.with_graph(by_name(graph, cost, setting))
         assert setting is not None
