@@ -26,8 +26,9 @@ class GivenPlan(PlanSource):
         choice.check()  # A refusal comes now, and is not remembered.
         for note in targeted.notes(choice.plan):
             request.say_once(note)
-        if self.warns and (warning := targeted.futility(choice.plan)):
-            request.say_once(warning)
+        if self.warns:
+            for warning in filter(None, [targeted.futility(choice.plan), *targeted.idleness(choice.plan)]):
+                request.say_once(warning)
         return choice
 
 
@@ -42,7 +43,8 @@ def apply(
 ) -> Wrapper[P, R]:
     """Returns `step` rewritten by `plan`. Nothing is searched, and no memory is checked.
 
-    A split that is estimated to save little says so once, and names what it held whole.
+    A split that is estimated to save little says so once, and names what it held whole. So does any
+    setting that changes nothing, with the reason.
 
     Args:
       step: A training step, bare or under `jax.jit`, `pmap`, `nnx.jit` or `eqx.filter_jit`.

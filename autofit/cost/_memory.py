@@ -72,7 +72,7 @@ def profile(
             if node.op not in LIGHT:
                 for v in reads:
                     first_stored_read.setdefault(v, i)
-    results = _results(graph, fusion)
+    results = _results(graph, fusion, in_loop)
 
     spans = {v: [first_stored_read[v], last[v]] for v in copied if v in first_stored_read}
     inner = np.zeros(len(graph.nodes), np.int64)
@@ -114,10 +114,11 @@ def profile(
     return Profile(np.cumsum(changes[:-1]) + inner, inner, buffers)
 
 
-def _results(graph: Graph, fusion: Fusion) -> set[Var]:
-    """What lies in the outputs' own memory: those, and what one loop hands to the next that ends in one."""
+def _results(graph: Graph, fusion: Fusion, in_loop: bool) -> set[Var]:
+    """What lies in the outputs' own memory: those, and the blank or the carry that a loop turns into one."""
     results, loops = set(fusion.reads(graph.outputs)), list(filter(_is_loop, graph.nodes))
-    looped = {v for node in loops for v in node.outputs}
+    blanks = [node for node in graph.nodes if node.op == "zeros" and not in_loop]
+    looped = {v for node in (*loops, *blanks) for v in node.outputs}
     for node in reversed(loops):
         carry = (node.inputs[i] for i in regions.rule(node).carry(node))
         results.update(v for v, end in zip(carry, node.outputs) if end in results and v in looped)

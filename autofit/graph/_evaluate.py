@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import source_info_util
 
@@ -15,6 +16,7 @@ from autofit.graph import kinds, ragged, regions
 from autofit.graph._ir import BARRIER, OVERWRITE, Const, Graph, Node, Var
 from autofit.graph._meshes import MeshMap
 from autofit.graph._tracing import from_jaxpr, is_callback
+from autofit.graph.axes import Axis
 
 Env = dict[Var, Any]
 
@@ -27,6 +29,29 @@ def _reduction(op: str) -> Callable[..., list[Any]]:
     return lambda x, axes: [getattr(lax, op)(x, axes)]
 
 
+def _take_step(x: Any, index: Any, axis: Axis | None = None, count: int = 1) -> list[Any]:
+    """One entry of a stack, or `count` rows along `axis`."""
+    if axis is None:
+        return [lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False)]
+    start, size = index * axis.inner, count * axis.inner
+    return [lax.dynamic_slice_in_dim(x, start, size, axis.dim, allow_negative_indices=False)]
+
+
+def _put_step(x: Any, y: Any, index: Any, axis: Axis | None = None) -> list[Any]:
+    start, dim = (index * axis.inner, axis.dim) if axis else (index, 0)
+    return [lax.dynamic_update_index_in_dim(x, y, start, dim, allow_negative_indices=False)]
+
+
+def _shift_indices(indices: Any, start: Any, column: int, sizes: Sequence[int] | None) -> list[Any]:
+    """A gather's or a scatter's indices, clamped to `sizes` if given, and less `start` in one column."""
+    if sizes is not None:
+        last = np.array([min(size - 1, jnp.iinfo(indices.dtype).max) for size in sizes], indices.dtype)
+        indices = jnp.clip(indices, 0, jnp.broadcast_to(last, indices.shape))
+    signed = indices.astype(np.int64 if indices.dtype.itemsize > start.dtype.itemsize else start.dtype)
+    shifts = jnp.where(np.arange(indices.shape[-1]) == column, start.astype(signed.dtype), 0)
+    return [signed - jnp.broadcast_to(shifts, indices.shape)]
+
+
 # The operations that rewrites add. Each takes its operands, then its parameters by name.
 _HELPERS: dict[str, Callable[..., Sequence[Any]]] = {
     BARRIER: _barrier,
@@ -35,12 +60,9 @@ _HELPERS: dict[str, Callable[..., Sequence[Any]]] = {
     **{op: _reduction(op) for op in kinds.REDUCTIONS if op.startswith("reduce_")},
     "convert_element_type": lambda x, new_dtype: [lax.convert_element_type(x, new_dtype)],
     "sharding_constraint": lambda x, sharding: [lax.with_sharding_constraint(x, sharding)],
-    "take_step": lambda x, index: [
-        lax.dynamic_index_in_dim(x, index, 0, False, allow_negative_indices=False)
-    ],
-    "put_step": lambda x, y, index: [
-        lax.dynamic_update_index_in_dim(x, y, index, 0, allow_negative_indices=False)
-    ],
+    "take_step": _take_step,
+    "put_step": _put_step,
+    "shift_indices": _shift_indices,
     "copy": lambda x: [x],
     "transfer": lambda x, space: [jax.device_put(x, space)],
     ragged.ROUTED_DOT: ragged.routed_dot,

@@ -23,7 +23,7 @@ VIEWS = _names("reshape squeeze transpose copy sharding_constraint reshard rando
 # Computed inside their consumers, unless one of those needs its operands in memory.
 FUSIBLE = ELEMENTWISE | _names(
     """bitcast_convert_type broadcast_in_dim concatenate dynamic_slice gather iota overwrite pad
-    random_bits rev slice split stack take_step threefry2x32 tile unstack zeros"""
+    random_bits rev shift_indices slice split stack take_step threefry2x32 tile unstack zeros"""
 )
 # These store their result, but compute their operands on the fly.
 REDUCTIONS = _names(

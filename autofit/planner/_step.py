@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ from autofit.planner._costing import Costing
 from autofit.planner._digest import digest
 from autofit.planner._options import Options
 from autofit.planner._settings import Settings
-from autofit.rewrite import TECHNIQUES, Plan, Stage, Technique, in_use, placement_part
+from autofit.rewrite import TECHNIQUES, Plan, Stage, Technique, in_use, placement_part, without
 from autofit.rewrite.split import batch_labels
 from autofit.targets import Target, resolve
 
@@ -180,13 +181,39 @@ class TargetedStep:
         """What a user of `plan` on this target should know."""
         return [note for technique in in_use(plan) if (note := technique.note(plan, self.costing))]
 
+    def idleness(self, plan: Plan) -> Iterator[str]:
+        """For each technique of `plan` that changes nothing, a warning that says why."""
+        rewriter, techniques = self.lowering.rewriter, in_use(plan)
+
+        def is_idle(technique: Technique, within: Plan) -> bool:
+            plans = within, without(within, [technique])
+            if technique.stage is Stage.COMPILER:
+                return operator.eq(*(rewriter.compiler_options(p, self.target.platform) for p in plans))
+            a, b = map(rewriter, plans)
+            if (a.graph, a.arguments) == (b.graph, b.arguments):
+                return True
+            # A rewrite that finds nothing may still build its graph afresh.
+            is_as_long = len(list(a.graph.walk())) == len(list(b.graph.walk()))
+            return is_as_long and operator.eq(*map(self.costing.estimate, plans))
+
+        for i, technique in enumerate(techniques):
+            so_far = without(plan, techniques[i + 1 :])
+            # A later technique may act on its settings too, as bf16 does on `kernels`.
+            if is_idle(technique, so_far) and is_idle(technique, plan):
+                why = technique.why_idle(rewriter(so_far), self.costing)
+                setting = f"{technique.settings[0]}={getattr(plan, technique.settings[0])!r}"
+                yield f"`{setting}` changes nothing in {self.captured.name}. {why}."
+
     def futility(self, plan: Plan) -> str:
         """If `plan` slices the batch and that is estimated to save little, a warning that says why."""
         for technique in (t for t in in_use(plan) if t.stage is Stage.MICROBATCHES):
             settings = {name: getattr(plan, name) for name in technique.settings}
             given = {name: settings.get(name, value) for name, value in self.costing.given.items()}
             costing = Costing(self.lowering.rewriter, self.costing.cost, given, self.target)
-            placed = placement_part(plan)
+            # What is tiled needs no running sum, so that counts on both sides, as the placement does.
+            placed = without(
+                plan, (t for t in TECHNIQUES if not t.moves_arguments and t.stage != Stage.TABLES)
+            )
             before, after = (costing.estimate(p).working for p in (placed, placed.replace(**settings)))
             if after > _LITTLE_SAVED * before:
                 why = technique.obstacle(costing) or (

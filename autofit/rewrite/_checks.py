@@ -80,6 +80,7 @@ def _by_kind(kinds: Sequence[str], check: Callable[[str, Any], Any], off: int) -
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "microbatches": _count,
+    "table_tiles": _count,
     "remat": _remat,
     "batch_axes": _axes,
     "remat_for": _device,

@@ -11,7 +11,19 @@ Without the barrier XLA cannot tell that the old layer has been read by then, an
 import jax
 import numpy as np
 
-from autofit.graph import BARRIER, OVERWRITE, Const, Graph, Node, Var, closure, prune, regions
+from autofit.graph import (
+    BARRIER,
+    OVERWRITE,
+    Const,
+    Graph,
+    Node,
+    Var,
+    closure,
+    is_tiled,
+    kinds,
+    prune,
+    regions,
+)
 
 
 def overwrites_stacks(graph: Graph) -> bool:
@@ -21,8 +33,43 @@ def overwrites_stacks(graph: Graph) -> bool:
 def in_place(graph: Graph) -> Graph:
     if not overwrites_stacks(graph):
         return graph
+    graph = _after_readers(graph)
     graph = graph.expanded(lambda node: [_carrying(node) if node.op == "scan" and node.bodies else node])
     return prune(_guarded(graph))
+
+
+def _after_readers(graph: Graph) -> Graph:
+    """Makes each loop that overwrites a table wait for whatever else reads it. XLA would copy the table."""
+    graph = graph.with_nodes(node.map_bodies(_after_readers) for node in graph.nodes)
+    for loop in [node for node in graph.nodes if is_tiled(node) and overwrites_stacks(node.bodies[-1])]:
+        graph = _waiting(graph, graph.producers()[loop.outputs[0]])
+    return graph
+
+
+def _waiting(graph: Graph, loop: Node) -> Graph:
+    makers, at = graph.producers(), graph.nodes.index(loop)
+    needed = closure([loop], lambda node: (makers[v] for v in node.inputs if v in makers))
+    (consts, carry, xs), nodes = loop.scan_inputs(loop.inputs), []
+    latest, tables = dict(zip(carry, carry)), {v: {v} for v in carry}
+    for node in graph.nodes[:at]:
+        read = {table for v in node.inputs for table in tables.get(v, ())}
+        if node.op == BARRIER:
+            tables.update({u: tables[v] for v, u in zip(node.inputs, node.outputs) if v in tables})
+        elif read and (
+            node.op in kinds.ELEMENTWISE or node.op in kinds.VIEWS
+        ):  # It is fused into its readers.
+            tables.setdefault(node.outputs[0], read)
+        elif read and node.outputs and node not in needed:
+            made, held = [v.like() for v in node.outputs], {v: v.like() for v in carry if v in read}
+            barrier = node.helper(
+                BARRIER, [*made, *map(latest.__getitem__, held)], [*node.outputs, *held.values()]
+            )
+            nodes += [node.replace(outputs=made), barrier]
+            latest.update(held)
+            continue
+        nodes.append(node)
+    loop = loop.replace(inputs=[*consts, *map(latest.__getitem__, carry), *xs])
+    return graph.replace(nodes=[*nodes, loop, *graph.nodes[at + 1 :]])
 
 
 def _carrying(loop: Node) -> Node:

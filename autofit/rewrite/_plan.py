@@ -50,6 +50,8 @@ class Plan:
         the others into slabs no larger.
       slab_memory: The share of the step's estimated working memory that slabs stay within. What room there
         is goes to volumes that are stored whole. With 0 they go as low as they can.
+      table_tiles: Make and use up the gradient of the largest embedding or head in this many tiles of rows,
+        and those of the others in tiles no larger. A table on the host crosses in these tiles.
     """
 
     microbatches: int = 1
@@ -74,6 +76,7 @@ class Plan:
     drop_checkpoints: bool = False
     slabs: int = 1
     slab_memory: float = 0.0
+    table_tiles: int = 1
 
     def __new__(cls, *_: Any, **settings: Any) -> "Plan":
         for name in settings.keys() - _DEFAULTS.keys():  # Plans are edited by hand, in tuned configs.

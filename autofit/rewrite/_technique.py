@@ -24,6 +24,7 @@ class Stage(enum.IntEnum):
     MICROBATCHES = enum.auto()
     PRECISION = enum.auto()
     SLABS = enum.auto()
+    TABLES = enum.auto()
     TILES = enum.auto()
     UPDATES = enum.auto()
     HOST_STATE = enum.auto()
@@ -86,6 +87,7 @@ class Technique(abc.ABC):
       settings: Its fields of `Plan`. The first turns it on.
       needs: The permissions without which the planner leaves it off: "shard", "offload" or "bf16".
       tolerance: The share of a result's size by which it may move that result, beyond float rounding.
+      idle: The usual reason for which it changes nothing.
     """
 
     name: ClassVar[str]
@@ -93,6 +95,7 @@ class Technique(abc.ABC):
     settings: ClassVar[Sequence[str]]
     needs: ClassVar[frozenset[str]] = frozenset()
     tolerance: ClassVar[float] = 0.0
+    idle: ClassVar[str] = "It finds nothing to rewrite"
 
     @abc.abstractmethod
     def apply(self, program: Program, plan: Plan) -> Program:
@@ -125,6 +128,10 @@ class Technique(abc.ABC):
     def obstacle(self, estimator: Estimator) -> str:
         """What keeps it from helping this step."""
         return ""
+
+    def why_idle(self, program: Program, estimator: Estimator) -> str:
+        """Why it left `program` as it was, although a plan turns it on."""
+        return self.obstacle(estimator) or self.idle
 
     @property
     def moves_arguments(self) -> bool:

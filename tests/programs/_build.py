@@ -11,7 +11,7 @@ from jax import lax
 from programs._kinked import EDGES, KINKED, features
 from programs._narrow import METRICS, NARROW
 from programs._nests import NESTS
-from programs._program import WEIGHTS, WIDE, Program, Scope
+from programs._program import VOCABULARY, WEIGHTS, WIDE, Program, Scope
 from programs._smooth import DRAWING, SMOOTH
 from programs._volumes import VOLUMES
 from programs._wide import ATTENTIONS, WIDE_LAYERS
@@ -102,7 +102,47 @@ OPTIMIZERS = {
     "momentum": lambda grads, weights: (1.0, jnp.zeros(())),
     "measured": lambda grads, weights: (1.0, _norm(grads) + _norm(weights)),
     "clipped": lambda grads, weights: (1 / (1 + _norm(grads)), jnp.zeros(())),
+    "orthogonal": lambda grads, weights: (1.0, jnp.zeros(())),
 }
+
+
+def _orthogonalised(m):
+    """Two steps towards an orthogonal matrix, for each layer, as in Muon. A table is left as it is."""
+    if m.shape[-2] != m.shape[-1]:
+        return m
+    m /= 1 + jnp.linalg.norm(m, axis=(-2, -1), keepdims=True)
+    return lax.fori_loop(0, 2, lambda _, x: 1.5 * x - 0.5 * x @ x.mT @ x, m)
+
+
+def _words(rows):
+    """Some occur twice, and some are out of range on either side."""
+    return (np.arange(rows, dtype=np.int32) ** 2) % (VOCABULARY + 40) - 20
+
+
+def _predicted(h, table):
+    logits = h @ table.T
+    return jnp.mean(jax.nn.logsumexp(logits, 1) - logits[jnp.arange(len(h)), _words(len(h)) % VOCABULARY])
+
+
+# Each gives what a table adds to the inputs, and to the loss.
+TABLES = {
+    "embedding": (lambda table, words: table[words], lambda h, table: 0),
+    "decayed": (
+        lambda table, words: table.at[words].get(mode="clip"),
+        lambda h, table: jnp.square(table).mean(),
+    ),
+    "head": (lambda table, words: 0, _predicted),
+    "tied": (lambda table, words: jnp.take(table, words, axis=0, fill_value=0), _predicted),
+}
+
+
+def _with_table(table, loss_fn):
+    def both(trained, x):
+        (weights, rows), (embed, predict) = trained, TABLES[table]
+        loss, h = loss_fn(weights, x + embed(rows, _words(len(x))))
+        return loss + predict(h, rows), h
+
+    return both
 
 
 def _optimized(optimizer, loss_fn, state, x):
@@ -110,7 +150,8 @@ def _optimized(optimizer, loss_fn, state, x):
     (loss, h), grads = jax.value_and_grad(loss_fn, has_aux=True)(weights, x)
     scale, metric = OPTIMIZERS[optimizer](grads, weights)
     momentum = jax.tree.map(lambda m, g: m / 2 + scale * g, momentum, grads)
-    return jax.tree.map(lambda w, m: w - m / 16, weights, momentum), momentum, loss, metric, h
+    updates = jax.tree.map(_orthogonalised, momentum) if optimizer == "orthogonal" else momentum
+    return jax.tree.map(lambda w, u: w - u / 16, weights, updates), momentum, loss, metric, h
 
 
 def _run_stacked(layers, x, scope):
@@ -143,7 +184,10 @@ def build(program: Program, log: list):
             )
             return LOSSES[program.loss](h, mask, up), h
 
-        if program.optimizer:
+        if program.table:
+            results = _optimized(program.optimizer, _with_table(program.table, loss_fn), weights, x)
+            weights = weights[0][0]
+        elif program.optimizer:
             results, weights = _optimized(program.optimizer, loss_fn, weights, x), weights[0]
         else:
             results = STEPS[program.step](loss_fn, weights, x, jnp.int32(count))
@@ -173,4 +217,6 @@ def arrays(program: Program, seed: int, noise: float = 0.0, noise_seed: int = 0)
         # The momentum is small, so that an error in the gradient shows in it.
         weights = weights, [normal(width, width, scale=1e-4) for _ in weights]
         weights = tuple(map(np.stack, weights)) if program.stacked else weights
+    if program.table:
+        weights = tuple(zip(weights, (normal(VOCABULARY, width), normal(VOCABULARY, width, scale=1e-4))))
     return weights, up, x, np.float32(np.arange(rows) % 3 != 1), jax.random.key(seed)

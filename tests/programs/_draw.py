@@ -5,7 +5,7 @@ import random
 from autofit import Plan
 from autofit.rewrite.offload import KINDS as STATE
 from autofit.rewrite.tiles import KINDS
-from programs._build import LOSSES, OPTIMIZERS, STEPS
+from programs._build import LOSSES, OPTIMIZERS, STEPS, TABLES
 from programs._kinked import EDGES, KINKED
 from programs._narrow import METRICS, NARROW
 from programs._nests import NESTS
@@ -18,6 +18,7 @@ _REMATS = (0.8, 0.5, 0.25, "max", "max", "max", "blocks", "elementwise")
 _REMATS += ("dots_saveable", "dots_with_no_batch_dims_saveable", "everything_saveable")
 _TILED_SHARE, _STATEFUL_SHARE, _FUSED_SHARE = 0.2, 0.25, 0.12
 _SLAB_SHARE = 0.15
+_TABLE_SHARE = 0.4  # Of the stateful programs.
 _RESIDUALS = ("all", "products", "inputs")
 # What may not go inside what: a third derivative is slow to compile, and long loops of much work to run.
 # JAX has no second derivative for pooling.
@@ -116,7 +117,11 @@ def _with_state(rng, program, plans):
     program = program._replace(
         step="descent", optimizer=rng.choice(list(OPTIMIZERS)), stacked=rng.random() < 0.7
     )
-    return program, [plan.replace(**settings()) for plan in plans]
+    plans = [plan.replace(**settings()) for plan in plans]
+    if rng.random() < _TABLE_SHARE:
+        program = program._replace(table=rng.choice(list(TABLES)))
+        plans = [plan.replace(table_tiles=rng.choice((2, 3, 7, 16))) for plan in plans]
+    return program, plans
 
 
 def draw(seed: int, plans: int = 1) -> tuple[Program, list[Plan]]:

@@ -10,9 +10,9 @@ from jax.extend.core import jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from autofit.rewrite.attention import BACKWARD, FORWARD
-from programs._program import WEIGHTS
+from programs._program import VOCABULARY, WEIGHTS
 
-CHANGES = ("split", "bf16", "remat", "tiles", "in place", "offload", "fused")
+CHANGES = ("split", "bf16", "remat", "tiles", "in place", "offload", "fused", "table")
 _PRODUCTS = {"dot_general", "conv_general_dilated"}
 _SUMS = {"reduce_sum", "cumsum", "scatter-add", "psum", "psum_invariant"}
 _MOVING = {"reshape", "squeeze", "transpose", "broadcast_in_dim", "copy", "empty", "empty2", "concatenate"}
@@ -80,12 +80,13 @@ def _is_on_host(v):
     return getattr(v.aval, "memory_space", None) is jax.memory.Space.Host
 
 
+def _written(jaxpr):
+    return (_shape(e.invars[0]) for e, _ in _equations(jaxpr) if e.primitive.name == "dynamic_update_slice")
+
+
 def _updates_a_stack(jaxpr):
     """Whether one of the layers' matrices is written into their stack."""
-    written = (
-        _shape(e.invars[0]) for e, _ in _equations(jaxpr) if e.primitive.name == "dynamic_update_slice"
-    )
-    return any(shape == (WEIGHTS, shape[-1], shape[-1]) for shape in written)
+    return any(shape == (WEIGHTS, shape[-1], shape[-1]) for shape in _written(jaxpr))
 
 
 def _computes_on(jaxpr, rows):
@@ -102,6 +103,7 @@ def changes(untouched, without_remat, rewritten, slice_rows) -> set[str]:
         _updates_a_stack(without_remat) and not _updates_a_stack(untouched),
         any(map(_is_on_host, (v for eqn, _ in _equations(rewritten) for v in (*eqn.invars, *eqn.outvars)))),
         any(eqn.primitive.name == FORWARD for eqn, _ in _equations(rewritten)),
+        any(shape[0] == VOCABULARY for shape in _written(rewritten)),
     )
     return {name for name, happened in zip(CHANGES, done, strict=True) if happened}
 

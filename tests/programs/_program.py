@@ -13,6 +13,8 @@ import numpy as np
 WEIGHTS = 3
 # A hidden layer of this width is large enough to be tiled.
 WIDE = 1024
+# The rows of a table. No count of tiles divides them.
+VOCABULARY = 1021
 # Rows and width. XLA's CPU backend hands a reduction of 4,096 elements or more to a library that rounds in
 # its own way, and a quarter of each of these has that many. Only then do two copies of a value differ.
 SHAPES = ((260, 64), (384, 48), (523, 40))
@@ -38,6 +40,7 @@ class Program(NamedTuple):
       bare: Whether autofit is given the step without `jax.jit`, so that Python numbers stay what they are.
       optimizer: If given, the step takes the weights with their momentum, and returns both updated.
       stacked: Whether the weights are one array, and the layers run in a `scan` over it.
+      table: With an optimizer, one of `TABLES`: how the model uses a table that is trained too.
     """
 
     layers: tuple[Layer, ...]
@@ -49,6 +52,7 @@ class Program(NamedTuple):
     bare: bool = False
     optimizer: str | None = None
     stacked: bool = False
+    table: str | None = None
 
     def __repr__(self):
         given = (f"{k}={v!r}" for k, v in self._asdict().items() if v != self._field_defaults.get(k))

@@ -1,5 +1,7 @@
 """Gradients that are used up inside the backward loop: by the update, or by a running sum."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -64,6 +66,90 @@ def test_the_update_moves_into_the_backward_loop(step, tx, stacks):
     args = arguments(tx)
     assert overwritten(rewritten(step, args, LAYERWISE)) >= stacks
     assert_same(trained(step, args), trained(autofit.apply(step, LAYERWISE), args))
+
+
+def orthogonal(x):
+    return 1.5 * x - 0.5 * x @ x.mT @ x
+
+
+def normalised(x):
+    return x / jnp.linalg.norm(x, axis=(-2, -1), keepdims=True)
+
+
+def until_converged(x):
+    def goes_on(x):
+        return abs(orthogonal(x) - x).max() > 0.02
+
+    return jax.lax.while_loop(goes_on, orthogonal, normalised(x))
+
+
+def whitened(x):
+    return jnp.linalg.solve(x @ x.mT + jnp.eye(x.shape[1]), x)
+
+
+def preconditioned(change):
+    """Momentum, and then `change` on each stack of matrices."""
+    each = optax.stateless(lambda tree, _: jax.tree.map(lambda x: change(x) if x.ndim == 3 else x, tree))
+    return optax.chain(optax.trace(0.9), each, optax.scale(-0.02))
+
+
+def muon(**options):
+    def matrices(tree):
+        return jax.tree.map(lambda w: optax.contrib.MuonDimensionNumbers(1, 2) if w.ndim == 3 else None, tree)
+
+    return optax.contrib.muon(0.02, eps=1e-3, muon_weight_dimension_numbers=matrices, **options)
+
+
+WITHIN_A_LAYER = {
+    "muon": muon(),
+    "a branch in its loop": muon(preconditioning="schatten"),
+    "unrolled": preconditioned(lambda x: orthogonal(orthogonal(normalised(x)))),
+    "mapped": preconditioned(lambda x: jax.lax.map(lambda x: orthogonal(normalised(x)), x)),
+    "uneven trips": preconditioned(jax.vmap(until_converged)),
+    "solved": preconditioned(whitened),
+}
+
+
+@pytest.mark.parametrize("name", WITHIN_A_LAYER)
+def test_an_update_with_a_loop_or_a_product_in_each_layer_moves_in(name):
+    step, args = step_of(tx := WITHIN_A_LAYER[name]), arguments(tx, depth=3)
+    assert overwritten(rewritten(step, args, LAYERWISE)) >= 6
+    assert_same(trained(step, args, 1), trained(autofit.apply(step, LAYERWISE), args, 1))
+
+
+def test_muon_after_clipping_visits_the_device_a_layer_at_a_time():
+    tx, plan = optax.chain(optax.clip_by_global_norm(0.1), muon()), Plan(offload={"weights": 1})
+    step, args = step_of(tx), arguments(tx, depth=3)
+    graph = rewritten(step, args, plan)
+    assert not any(node.op == "dot_general" and node.outputs[0].shape[0] == 3 for node in graph.walk())
+    assert_same(trained(step, args, 1), trained(autofit.apply(step, plan), args, 1))
+
+
+def across_layers(x, _):
+    return jax.lax.fori_loop(0, 2, lambda _, x: x - x.mean(0), x)
+
+
+@pytest.mark.parametrize(
+    ("step", "plan", "why"),
+    [
+        ((CLIPPED,), LAYERWISE, r"`layerwise=True` changes nothing .*layered\.py:\d+ needs .* global norm"),
+        ((optax.stateless_with_tree_map(across_layers),), LAYERWISE, r"`scan` at .* cannot run on one layer"),
+        ((ADAMW, unrolled), LAYERWISE, "No backward `scan`"),
+        ((ADAMW,), Plan(tiles={"attention": 4}), "No value of such a kind is wide"),
+        ((ADAMW,), Plan(table_tiles=4), "No argument is a table"),
+        ((ADAMW,), Plan(kernels=True), "no attention"),
+        ((ADAMW,), Plan(xla_remat=True), "Only on a GPU"),
+        ((ADAMW,), Plan(remat="everything_saveable"), "No residual"),
+        ((ADAMW,), Plan(remat="max", bf16=True, layerwise=True), None),
+    ],
+)
+def test_a_setting_that_changes_nothing_says_why(step, plan, why, monkeypatch):
+    said = []
+    monkeypatch.setattr("autofit.runtime._wrapper.say", said.append)
+    args = jax.eval_shape(lambda: arguments(step[0], stacked=unrolled not in step))
+    autofit.apply(step_of(*step), plan).lower(*args)
+    idle = [line for line in said if "changes nothing" in line]
+    assert (len(idle) == 1 and re.search(why, idle[0])) if why else not idle, said
 
 
 def skipping(grads, state, params):

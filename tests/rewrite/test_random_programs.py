@@ -121,3 +121,9 @@ def test_state_is_updated_in_place_and_offloaded():
     program = Program((Layer("dense"),), optimizer="measured", stacked=True)
     plans = [Plan(layerwise=True), Plan(offload={"weights": 1}, offload_residuals=1)]
     assert programs.check(program, plans) == [Outcome({"in place"}), Outcome({"in place", "offload"})]
+
+
+def test_a_table_is_updated_in_tiles_beside_layers_under_muon():
+    program = Program((Layer("dense"),), optimizer="orthogonal", stacked=True, table="tied")
+    (outcome,) = programs.check(program, [Plan(layerwise=True, table_tiles=3)])
+    assert outcome.changes >= {"table", "in place"} and not outcome.excuses

@@ -6,6 +6,8 @@
 
 Only what the graph proves to be independent between layers moves in, so clipping by a global norm, or
 skipping a step that overflowed, is left as it is. Unrolled layers need no rewrite: XLA orders them so itself.
+
+An embedding or a head has no loop to move into. `_tables.py` gives it one, over tiles of its rows.
 """
 
 from autofit.rewrite.layerwise._copies import with_copies_by_layer, with_copies_sunk
@@ -16,6 +18,8 @@ from autofit.rewrite.layerwise._fuse import (
     fused,
     is_over_layers,
     replacements,
+    why_not_fused,
 )
-from autofit.rewrite.layerwise._groups import Group, finishing, is_tied
-from autofit.rewrite.layerwise._join import in_order, joined
+from autofit.rewrite.layerwise._groups import LAYERS, Group, finishing
+from autofit.rewrite.layerwise._join import in_order, joined, new_loop
+from autofit.rewrite.layerwise._tables import read_in_tiles, tables, tile_sizes, updated_in_tiles

@@ -6,8 +6,8 @@ beside the weights or in place of those that went to the host.
 
 from collections.abc import Callable, Collection, Mapping
 
-from autofit.graph import Const, Graph, Node, Var, kinds, prune
-from autofit.rewrite.layerwise._groups import is_tied
+from autofit.graph import Const, Graph, Node, Var, flow, kinds, prune
+from autofit.rewrite.layerwise._parts import is_tied
 
 # A longer chain of operations on one array is arithmetic, and no mere copy.
 _LONGEST = 4
@@ -36,6 +36,25 @@ def with_copies_sunk(graph: Graph, arrays: Collection[Var], enters: Enters) -> G
         return [*copies, node.rewired(names)]
 
     return prune(graph.with_nodes(new for node in graph.nodes for new in sunk(node)))
+
+
+def with_transposes_folded(graph: Graph, shapes: Collection[tuple[int, ...]]) -> Graph:
+    """Products read matrices of these `shapes` as they lie. A loop around `x @ w.T` would store `w.T`."""
+    makers = flow(graph).maker
+
+    def folded(node: Node) -> list[Node]:
+        for side, v in enumerate(node.inputs) if node.op == "dot_general" else ():
+            (*summed,), batch = node.params["dimension_numbers"]
+            maker = makers.get(v)
+            is_plain = len(v.shape) == 2 and len(summed[side]) == 1 and not batch[side]
+            if is_plain and maker and maker.op == "transpose" and maker.inputs[0].shape in shapes:
+                summed[side] = (maker.params["permutation"][summed[side][0]],)
+                inputs = [maker.inputs[0] if i == side else u for i, u in enumerate(node.inputs)]
+                params = {**node.params, "dimension_numbers": (tuple(summed), batch)}
+                node = node.replace(inputs=inputs, params=params)
+        return [node]
+
+    return prune(graph.expanded(folded))
 
 
 def _chains(graph: Graph, origins: Collection[Var]) -> Chains:

@@ -3,8 +3,20 @@
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 
-from autofit.graph import Const, Graph, Node, Program, Var, is_read, kinds, regions
-from autofit.rewrite.layerwise._groups import Group, groups
+from autofit.graph import (
+    Const,
+    Graph,
+    Node,
+    Phase,
+    Program,
+    Var,
+    holds_gradient,
+    is_read,
+    kinds,
+    phase,
+    regions,
+)
+from autofit.rewrite.layerwise._groups import Group, groups, why_outside
 from autofit.rewrite.layerwise._join import joined
 
 # For each of a graph's outputs, the position of the input whose memory it takes, if any.
@@ -59,7 +71,7 @@ def _with_consumers(
 ) -> Graph:
     outputs = set(graph.outputs)
     made = [v for v in loop.scan_outputs(loop.outputs)[1] if v not in outputs]
-    made = [v for v in made if not any(node.bodies for node in readers[v])]
+    made = [v for v in made if not any(map(_is_of_the_model, readers[v]))]
     if not made:
         return graph
     # What else reads the state that is overwritten, such as a norm of the weights, must move in with it.
@@ -77,6 +89,25 @@ def _with_consumers(
 
     chosen = list(filter(saves, found))
     return joined(graph, loop, chosen, replaces) if chosen else graph
+
+
+def _is_of_the_model(node: Node) -> bool:
+    """Whether it is a loop or a branch of a gradient, such as the one that a forward loop's stacks go to."""
+    return bool(node.bodies) and (phase(node) is not Phase.OUTSIDE or any(map(holds_gradient, node.bodies)))
+
+
+def why_not_fused(graph: Graph) -> str:
+    """Why `fused` leaves `graph` as it is."""
+    weights = {v.shape for v in graph.inputs}
+    for inside in (graph, *(body for node in graph.walk() if node.op != "cond" for body in node.bodies)):
+        for loop in (n for n in inside.nodes if is_over_layers(n) and phase(n) is Phase.BACKWARD):
+            made = [v for v in loop.scan_outputs(loop.outputs)[1] if v.shape in weights]
+            if why := why_outside(inside, loop, made):
+                return why
+    return (
+        "No backward `scan` makes a stack of gradients that the update then uses up. Unrolled layers need no "
+        "rewrite, and a gradient that is returned, or summed over microbatches, is held whole anyway"
+    )
 
 
 def replacements(graph: Graph, loop: Node, found: Sequence[Group], aliases: Aliases) -> dict[Var, Var]:

@@ -8,13 +8,13 @@ over the layers, such as that norm's, does too: each layer gives its part.
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from autofit.graph import Graph, Node, Var, closure, kinds, remembered, tied_values, ties
-from autofit.graph.axes import Axis, Slicing, follow
+from autofit.graph import Graph, Node, Phase, Var, closure, kinds, phase, remembered, roles, source_line
+from autofit.graph.axes import Axis, Slicing
+from autofit.rewrite.layerwise._parts import slicings
 from autofit.rewrite.split import COMBINE, is_widened
 
 LAYERS = Axis(0)
-# None of these depends on where in the stack a layer lies, as an `iota` or a random draw does.
-_CHEAP = kinds.ELEMENTWISE | {
+CHEAP = kinds.ELEMENTWISE | {
     "broadcast_in_dim",
     "reshape",
     "squeeze",
@@ -22,7 +22,46 @@ _CHEAP = kinds.ELEMENTWISE | {
     "copy",
     "sharding_constraint",
 }
-_BY_LAYER = _CHEAP | {f"reduce_{kind}" for kind in COMBINE} | {"dot_general", "psum"}
+# Of the model's own operations only these move. Those of an update may be any.
+_OF_THE_MODEL = CHEAP | {f"reduce_{kind}" for kind in COMBINE} | {"dot_general", "psum"}
+
+
+class Cut:
+    """What a loop over layers can take in. A loop over tiles of rows differs in each of these.
+
+    Attributes:
+      by_index: A part knows where in the whole it lies.
+      stores: What is made in the loop and read after it comes out of the loop, and is not made again.
+    """
+
+    by_index, stores = False, True
+
+    def allows(self, node: Node, slicing: Slicing) -> bool:
+        if node.op not in _OF_THE_MODEL and phase(node) is not Phase.OUTSIDE:
+            return False
+        if any(axis and axis.dim for axis in (*slicing.inputs, *slicing.outputs)):
+            return False
+        # The layers' parts are stacked until the loop ends, so they must be small, and must not be rounded.
+        result = node.outputs[0]
+        return not slicing.reduce or not (result.shape or is_widened(slicing.reduce, result.dtype))
+
+    def remakes(self, node: Node, v: Var) -> bool:
+        """Whether the loop should make its own part of `v`, by a copy of `node`."""
+        return node.op in CHEAP
+
+    def slicing(self, graph: Graph, node: Node, known: Mapping[Var, Axis]) -> Slicing | None:
+        """How `node` runs on one part, if it can and that agrees with the `known` stacks."""
+        for slicing in slicings(graph, node, known, self.by_index):
+            pairs = list(zip((*node.inputs, *node.outputs), (*slicing.inputs, *slicing.outputs)))
+            if any(known.get(u, a) != a for u, a in pairs):
+                continue
+            is_awkward = any(a and (a.outer > 1 or u.sharded_over(a.dim) or not u.elements) for u, a in pairs)
+            if not is_awkward and self.allows(node, slicing):
+                return slicing
+        return None
+
+
+BY_LAYER = Cut()
 
 
 class Group(NamedTuple):
@@ -40,54 +79,72 @@ class Group(NamedTuple):
 
 def groups(graph: Graph, loop: Node, seeds: Iterable[Var]) -> list[Group]:
     """All that follows from the stacks `seeds`, and could run in `loop`."""
-    return _grouped(graph, _following(graph, loop, seeds))
+    return _grouped(graph, _following(graph, loop, dict.fromkeys(seeds, LAYERS), BY_LAYER), BY_LAYER)
 
 
-def finishing(graph: Graph, loop: Node, seeds: Iterable[Var]) -> list[Group]:
+def finishing(graph: Graph, loop: Node, seeds: Mapping[Var, Axis], cut: Cut = BY_LAYER) -> list[Group]:
     """The part of that which leads to an output or to a reduction. `loop` need not be in `graph` yet."""
-    slicings, outputs, makers = _following(graph, loop, seeds), set(graph.outputs), _makers(graph)
+    found, outputs, makers = _following(graph, loop, seeds, cut), set(graph.outputs), _makers(graph)
     last = [
-        node for node, slicing in slicings.items() if slicing.reduce or not outputs.isdisjoint(node.outputs)
+        node for node, at in found.items() if at.reduce or outputs & stacks(node.outputs, at.outputs).keys()
     ]
-    kept = closure(last, lambda node: (maker for v in node.inputs if (maker := makers.get(v)) in slicings))
-    return _grouped(graph, {node: slicing for node, slicing in slicings.items() if node in kept})
+    kept = closure(last, lambda node: (maker for v in node.inputs if (maker := makers.get(v)) in found))
+    return _grouped(graph, {node: slicing for node, slicing in found.items() if node in kept}, cut)
 
 
-def _following(graph: Graph, loop: Node, seeds: Iterable[Var]) -> dict[Node, Slicing]:
-    layered = dict.fromkeys((v for v in seeds if not v.sharded_over(0)), LAYERS)
+def why_outside(graph: Graph, loop: Node, seeds: Iterable[Var]) -> str:
+    """The first operation on the stacks `seeds` that cannot run in `loop`, and its reason."""
+    layered = dict.fromkeys(seeds, LAYERS)
+    found = _following(graph, loop, layered, BY_LAYER)
+    for node in graph.nodes:
+        if node in found:
+            layered.update(stacks(node.outputs, found[node].outputs))
+        elif not layered.keys().isdisjoint(node.inputs):
+            name = f"`{node.op}` at {source_line(node)}"
+            if BY_LAYER.slicing(graph, node, layered):
+                return (
+                    f"{name} needs what exists only once the backward loop has ended, such as a global norm"
+                )
+            return f"{name} cannot run on one layer of the gradient at a time"
+    return ""
+
+
+def _following(graph: Graph, loop: Node, seeds: Mapping[Var, Axis], cut: Cut) -> dict[Node, Slicing]:
+    layered = {v: axis for v, axis in seeds.items() if not v.sharded_over(axis.dim)}
     inside = set(loop.outputs).intersection(layered)
     early, late = _needed_before(graph, loop), set(loop.outputs) - inside
-    slicings: dict[Node, Slicing] = {}
+    found: dict[Node, Slicing] = {}
     for node in graph.nodes:
         if node is loop or node in early:
             continue
-        first = next((v for v in node.inputs if v in layered), None)
+        follows = not layered.keys().isdisjoint(node.inputs)
         is_late = not node.repeatable or not late.isdisjoint(node.inputs)
-        if first and not is_late and (slicing := _slicing(graph, node, first, layered[first], layered)):
-            slicings[node] = slicing
-            layered.update(_stacks(node.outputs, slicing.outputs))
-            (late if slicing.reduce else inside).update(node.outputs)
+        if follows and not is_late and (slicing := cut.slicing(graph, node, layered)):
+            found[node], made = slicing, stacks(node.outputs, slicing.outputs)
+            layered.update(made)
+            inside.update(made)
+            late.update(v for v in node.outputs if v not in made)
         elif is_late or not inside.isdisjoint(node.inputs):
             late.update(node.outputs)
-    return slicings
+    return found
 
 
-def _grouped(graph: Graph, slicings: Mapping[Node, Slicing]) -> list[Group]:
-    return [_with_feeders(graph, {node: slicings[node] for node in nodes}) for nodes in _connected(slicings)]
+def _grouped(graph: Graph, found: Mapping[Node, Slicing], cut: Cut) -> list[Group]:
+    return [with_feeders(graph, {node: found[node] for node in nodes}, cut) for nodes in _connected(found)]
 
 
-def _with_feeders(graph: Graph, slicings: Mapping[Node, Slicing]) -> Group:
-    """These nodes, with the cheap ones behind them. Whatever else reads those has a copy of its own."""
-    made = {v for node in slicings for v in _stacks(node.outputs, slicings[node].outputs)}
+def with_feeders(graph: Graph, slicings: Mapping[Node, Slicing], cut: Cut) -> Group:
+    """These nodes, with those behind them that `cut` makes again. Whatever else reads those keeps its own."""
+    made = {v for node in slicings for v in stacks(node.outputs, slicings[node].outputs)}
     readers, outputs = _readers(graph), set(graph.outputs)
-    given = [v for v in made if v in outputs or any(node not in slicings for node in readers[v])]
+    given = [v for v in made if v in outputs or (cut.stores and any(n not in slicings for n in readers[v]))]
     found, taken, makers = dict(slicings), dict[Var, None](), _makers(graph)
 
     def behind(node: Node) -> Iterable[Node]:
-        for v, axis in _stacks(node.inputs, found[node].inputs).items():
+        for v, axis in stacks(node.inputs, found[node].inputs).items():
             if (maker := makers.get(v)) in found:
                 continue
-            if maker and maker.op in _CHEAP and (slicing := _slicing(graph, maker, v, axis, {v: axis})):
+            if maker and cut.remakes(maker, v) and (slicing := cut.slicing(graph, maker, {v: axis})):
                 found[maker] = slicing
                 yield maker
             else:
@@ -96,55 +153,38 @@ def _with_feeders(graph: Graph, slicings: Mapping[Node, Slicing]) -> Group:
     closure(slicings, behind)
     position = _positions(graph)
     ordered = {node: found[node] for node in sorted(found, key=position.__getitem__)}
-    return Group(ordered, taken, sorted(given, key=lambda v: position[makers[v]]))
+    return Group(
+        ordered, taken, sorted(given, key=lambda v: (position[makers[v]], makers[v].outputs.index(v)))
+    )
 
 
-def _stacks(values: Iterable[Var], axes: Iterable[Axis | None]) -> dict[Var, Axis]:
+def stacks(values: Iterable[Var], axes: Iterable[Axis | None]) -> dict[Var, Axis]:
     return {v: axis for v, axis in zip(values, axes) if axis}
 
 
-def _slicing(graph: Graph, node: Node, v: Var, axis: Axis, known: Mapping[Var, Axis]) -> Slicing | None:
-    """How `node` runs on one layer of `v`, if it can and that agrees with the `known` stacks."""
-    if node.op not in _BY_LAYER or is_tied(graph, node):
-        return None
-    for slicing in follow(node, v, axis):
-        pairs = list(zip((*node.inputs, *node.outputs), (*slicing.inputs, *slicing.outputs)))
-        if any(known.get(u, a) != a or (a and (a.dim, a.outer) != (0, 1)) for u, a in pairs):
-            continue
-        if any(a and (u.sharded_over(0) or not u.elements) for u, a in pairs):
-            continue
-        # The layers' parts are stacked until the loop ends, so they must be small, and must not be rounded.
-        result = node.outputs[0]
-        if not slicing.reduce or not (result.shape or is_widened(slicing.reduce, result.dtype)):
-            return slicing
-    return None
-
-
 def _needed_before(graph: Graph, loop: Node) -> Collection[Node]:
-    """The nodes that `loop` needs, and those that an effect before it does. A new loop follows all others."""
-    makers, first = _makers(graph), [node for node in graph.nodes if node.op not in kinds.LIGHT]
+    """The nodes that `loop` needs, and those that an effect before it does. A new loop follows the model."""
     if loop in _positions(graph):
         first = [loop, *(node for node in graph.nodes[: _positions(graph)[loop]] if not node.repeatable)]
+    else:
+        update = roles(graph).update
+        first = [n for n in graph.nodes if n.op not in kinds.LIGHT and (n not in update or not n.repeatable)]
+    makers = _makers(graph)
     return closure(first, lambda node: (makers[v] for v in node.inputs if v in makers))
 
 
 def _connected(slicings: Mapping[Node, Slicing]) -> list[list[Node]]:
     at: dict[Var, list[Node]] = {}
-    stacks = {n: _stacks((*n.inputs, *n.outputs), (*t.inputs, *t.outputs)) for n, t in slicings.items()}
-    for node, values in stacks.items():
+    touched = {n: stacks((*n.inputs, *n.outputs), (*t.inputs, *t.outputs)) for n, t in slicings.items()}
+    for node, values in touched.items():
         for v in values:
             at.setdefault(v, []).append(node)
     found, seen = [], set[Node]()
     for node in slicings:
         if node not in seen:
-            found.append(list(closure([node], lambda n: (other for v in stacks[n] for other in at[v]))))
+            found.append(list(closure([node], lambda n: (other for v in touched[n] for other in at[v]))))
             seen.update(found[-1])
     return found
-
-
-def is_tied(graph: Graph, node: Node) -> bool:
-    """Whether `node` must stay where it is: elsewhere, XLA might round its result in another way."""
-    return node in ties(graph) or not tied_values(graph).isdisjoint(node.outputs)
 
 
 @remembered

@@ -9,12 +9,27 @@ The loop still takes and gives whole stacks. A result that is to take an operand
 
 import heapq
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+
+from jax import lax
 
 from autofit.graph import OVERWRITE, Const, Graph, Node, Var, prune
 from autofit.graph.axes import Axis, Slicing
 from autofit.rewrite.layerwise._groups import Group
-from autofit.rewrite.split import Rows, resized
+from autofit.rewrite.layerwise._parts import on_part
+from autofit.rewrite.split import Rows
+
+
+def new_loop(like: Node, length: int) -> Node:
+    params = {"length": length, "reverse": False, "unroll": 1, "num_consts": 0, "num_carry": 0}
+    loop = like.helper("scan", [], [], **params, is_added=True)
+    return loop.replace(primitive=lax.scan_p, body=Graph([], [], []))
+
+
+def without_results(node: Node, gone: Collection[Var]) -> Node:
+    """Another node is to make these. `node` stays for its other results, if anything reads them."""
+    outputs = [v.like() if v in gone else v for v in node.outputs]
+    return node if outputs == list(node.outputs) else node.replace(outputs=outputs)
 
 
 def joined(graph: Graph, loop: Node, groups: Sequence[Group], replaces: Mapping[Var, Var]) -> Graph:
@@ -26,11 +41,13 @@ def joined(graph: Graph, loop: Node, groups: Sequence[Group], replaces: Mapping[
         for v in group.given:
             builder.give(v, replaces.get(v))
     gone = {v for node in builder.after for v in node.outputs}.union(builder.ys)
-    nodes = [node for node in graph.nodes if node is loop or gone.isdisjoint(node.outputs)]
     # A new loop stands where its first node did.
-    first = loop if loop in nodes else next(iter(groups[0].slicings))
+    first = loop if loop in graph.nodes else next(iter(groups[0].slicings))
     earlier = set(itertools.takewhile(lambda node: node is not first, graph.nodes))
-    head, tail = ([n for n in nodes if n is not loop and (n in earlier) == side] for side in (True, False))
+    head, tail = (
+        [without_results(n, gone) for n in graph.nodes if n is not loop and (n in earlier) == side]
+        for side in (True, False)
+    )
     return prune(graph.replace(nodes=in_order([*head, *builder.nodes(), *tail])))
 
 
@@ -57,11 +74,8 @@ class _Builder:
         inputs = [
             self._layer(node, v, a) if a else self._whole(v) for v, a in zip(node.inputs, slicing.inputs)
         ]
-        outputs = [
-            v.like(shape=rows.shape(v.shape, a)) if a else v.like()
-            for v, a in zip(node.outputs, slicing.outputs)
-        ]
-        self.body.append(node.replace(inputs=inputs, outputs=outputs, params=resized(node, slicing, rows)))
+        self.body += on_part(node, slicing, inputs, rows)
+        outputs = self.body[-1].outputs
         if slicing.reduce:
             parts = outputs[0].stacked(self.length)
             self.ys[parts] = outputs[0]

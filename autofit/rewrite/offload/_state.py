@@ -33,7 +33,7 @@ def movable(graph: Graph) -> dict[str, dict[int, int]]:
     return found
 
 
-def offloaded(program: Program, shares: Mapping[str, float]) -> Program:
+def offloaded(program: Program, shares: Mapping[str, float], table_tiles: int) -> Program:
     """The arguments are chosen on the step as it was traced, so that no other technique changes them."""
     graph, found = program.graph, movable(program.traced)
     inputs = {i for kind in (OPTIMIZER, WEIGHTS) for i in largest(found[kind], shares.get(kind, 0))}
@@ -51,6 +51,9 @@ def offloaded(program: Program, shares: Mapping[str, float]) -> Program:
 
     aliases = layerwise.donations(program.with_graph(on_host(graph, (), boundary(graph))))
     graph = layerwise.with_copies_sunk(graph, {graph.inputs[i] for i in inputs}, enters)
+    if table_tiles > 1:
+        sizes, hosted = layerwise.tile_sizes(program, table_tiles), boundary(graph)
+        graph = layerwise.read_in_tiles(graph, {v: sizes[v] for v in sizes if v in hosted}, enters)
     graph = streamed(graph, aliases, stacks)
     looped = {v for node in graph.nodes if node.bodies for v in node.outputs}.difference(graph.outputs)
     sums = {v for v in looped if _form(v) in gradients and can_move(v)}

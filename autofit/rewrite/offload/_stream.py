@@ -4,12 +4,12 @@ An update of stacked layers moves into the backward loop as far as it can. What 
 norm, gets a loop over the layers of its own. The update of any other array is gathered in one place.
 """
 
-from collections.abc import Collection, Iterable
-
-from jax import lax
+from collections.abc import Collection
 
 from autofit.graph import Graph, Node, Var, closure, kinds, roles
+from autofit.graph.axes import Axis
 from autofit.rewrite import layerwise
+from autofit.rewrite.layerwise import LAYERS, new_loop
 
 Shape = tuple[int, ...]
 
@@ -20,29 +20,26 @@ def streamed(graph: Graph, aliases: layerwise.Aliases, shapes: Collection[Shape]
     for stacks in [node.outputs for node in graph.nodes if layerwise.is_over_layers(node)]:
         loop = next(node for node in graph.nodes if not set(stacks).isdisjoint(node.outputs))
         made = [v for v in loop.scan_outputs(loop.outputs)[1] if v.shape in shapes]
-        seeds = [*made, *(v for v in graph.inputs if v.shape in {u.shape for u in made})]
+        seeds = dict.fromkeys(
+            [*made, *(v for v in graph.inputs if v.shape in {u.shape for u in made})], LAYERS
+        )
         found = [g for g in layerwise.finishing(graph, loop, seeds) if not set(made).isdisjoint(g.taken)]
         graph = _joined(graph, loop, found, aliases)
     for shape in shapes:
-        while found := layerwise.finishing(graph, new_loop(graph.nodes[-1], shape), _stacks(graph, shape)):
-            graph = _joined(graph, new_loop(next(iter(found[0].slicings)), shape), found[:1], aliases)
+        while found := layerwise.finishing(graph, new_loop(graph.nodes[-1], shape[0]), _stacks(graph, shape)):
+            graph = _joined(graph, new_loop(next(iter(found[0].slicings)), shape[0]), found[:1], aliases)
     return graph
 
 
-def _stacks(graph: Graph, shape: Shape) -> Iterable[Var]:
+def _stacks(graph: Graph, shape: Shape) -> dict[Var, Axis]:
     stored = (v for node in graph.nodes if node.op not in kinds.LIGHT for v in node.outputs)
-    return [v for v in (*graph.inputs, *stored) if v.shape == shape]
+    return {v: LAYERS for v in (*graph.inputs, *stored) if v.shape == shape}
 
 
 def _joined(graph: Graph, loop: Node, found: list[layerwise.Group], aliases: layerwise.Aliases) -> Graph:
     if not found:
         return graph
     return layerwise.joined(graph, loop, found, layerwise.replacements(graph, loop, found, aliases))
-
-
-def new_loop(like: Node, shape: Shape) -> Node:
-    params = {"length": shape[0], "reverse": False, "unroll": 1, "num_consts": 0, "num_carry": 0}
-    return like.helper("scan", [], [], **params).replace(primitive=lax.scan_p, body=Graph([], [], []))
 
 
 def by_array(graph: Graph) -> Graph:

@@ -6,7 +6,7 @@ filled by a loop of its own.
 """
 
 from autofit.graph import BARRIER, Graph, Node, Var, closure, flow, kinds, prune, regions
-from autofit.rewrite.offload._stream import new_loop
+from autofit.rewrite.layerwise import new_loop
 
 
 def with_sums_filled(graph: Graph) -> Graph:
@@ -35,7 +35,7 @@ def _fill(node: Node | None, makers: dict[Var, Node]) -> Var | None:
 
 def _filling(node: Node, fill: Var, stack: Var) -> Node:
     """The barrier keeps the layer from being seen as the same on every trip, and moved out again."""
-    first, last, layer, loop = fill.like(), fill.like(), stack.unstacked(), new_loop(node, stack.shape)
+    first, last, layer, loop = fill.like(), fill.like(), stack.unstacked(), new_loop(node, stack.shape[0])
     nodes = [
         node.helper(BARRIER, [first], [last]),
         node.helper("full", [last], [layer], aval=layer.on_device().aval),
@@ -51,4 +51,4 @@ def _filling(node: Node, fill: Var, stack: Var) -> Node:
 def _copying(node: Node, source: Var, stack: Var) -> Node:
     old, new = source.unstacked(), stack.unstacked()
     body = Graph([old], [node.helper("copy", [old], [new])], [new])
-    return new_loop(node, stack.shape).replace(body=body, inputs=[source], outputs=[stack])
+    return new_loop(node, stack.shape[0]).replace(body=body, inputs=[source], outputs=[stack])

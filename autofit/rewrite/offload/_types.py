@@ -81,6 +81,11 @@ def _joins(graph: Graph, layers: frozenset[Var]) -> Iterator[tuple[Var, Var]]:
             yield from _both_ways((a, b) for a, b, _ in links(node) if a not in layers)
         elif node.op == OVERWRITE:
             yield node.outputs[0], node.inputs[0]
+        elif _is_tile(node):
+            whole, (result,) = node.inputs[0], node.outputs
+            yield whole, result
+            yield from [(result, whole), (result, node.inputs[1])] if node.op == "put_step" else ()
+            layers |= {result} if node.op == "take_step" else set()
         elif node.op == "scan" and node.bodies:
             yield from _around_scan(node, layers)
         elif node.op == "shard_map" and node.bodies and holds_gradient(node.body):
@@ -95,7 +100,7 @@ def _around_scan(scan: Node, layers: frozenset[Var]) -> Iterator[tuple[Var, Var]
     yield from (pair for pair in (*xs, *ys) if pair[0] not in layers)
     yield from ((outer, inner) for outer, inner in consts if outer not in layers and enters(scan, inner))
     yield from _both_ways(pair for pair in regions.overwritten(scan).items() if layers.isdisjoint(pair))
-    if holds_gradient(scan.body) and not is_a_layer(scan):
+    if (holds_gradient(scan.body) and not is_a_layer(scan)) or any(map(_is_tile, scan.body.nodes)):
         for (start, first), (end, last) in zip(carry, ends):
             yield from _both_ways([(start, first), (first, last), (last, end)])
     yield from _joins(scan.body, frozenset(inner for _, inner in (*xs, *ys)))
@@ -124,12 +129,18 @@ def _stacks(graph: Graph) -> set[Var]:
     """The values that the loops of `graph` read a step at a time."""
     scans = [node for node in graph.nodes if node.op == "scan" and node.bodies]
     found = {v for scan in scans for v in scan.scan_inputs(scan.inputs)[2]}
+    found.update(node.inputs[0] for node in graph.nodes if _is_tile(node))
     return found.union(
         outer
         for scan in scans
         for outer, inner in zip(scan.inputs, scan.body.inputs)
         if inner in _stacks(scan.body)
     )
+
+
+def _is_tile(node: Node) -> bool:
+    """Whether it reads or writes some rows of a table."""
+    return node.op in ("take_step", "put_step") and "axis" in node.params
 
 
 def _both_ways(pairs: Iterable[tuple[Var, Var]]) -> Iterator[tuple[Var, Var]]:

@@ -10,6 +10,7 @@ from autofit.rewrite.techniques import (
     _remat,
     _shard,
     _slabs,
+    _tables,
     _tiles,
     _xla_remat,
 )

@@ -21,6 +21,7 @@ class Bf16(Technique):
     settings = ("bf16",)
     needs = frozenset({"bf16"})
     tolerance = 5e-2
+    idle = "No float32 product may be narrowed: there is none, or each has a `precision` or a cast of yours"
 
     def apply(self, program: Program, plan: Plan) -> Program:
         graph = sink_broadcasts(program.graph)

@@ -15,6 +15,7 @@ class Checkpoints(Technique):
     name = "own checkpoints dropped"
     stage = Stage.CHECKPOINTS
     settings = ("drop_checkpoints",)
+    idle = "The step has no `jax.checkpoint` of its own that can be dropped"
 
     def apply(self, program: Program, plan: Plan) -> Program:
         graph = without_checkpoints(program.graph)

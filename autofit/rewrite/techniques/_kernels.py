@@ -27,6 +27,7 @@ class Kernels(Technique):
     name = "fused attention"
     stage = Stage.KERNELS
     settings = ("kernels",)
+    idle = "The step has no attention in 16 bits. Attention in float32 is fused only with `bf16=True`"
 
     def apply(self, program: Program, plan: Plan) -> Program:
         return program.with_graph(attention.fused(program.graph, kernel_of(plan), False).graph)
@@ -55,7 +56,7 @@ class Kernels(Technique):
             wide = [w for w in wide_values(estimator.program(Plan()).graph) if w.kind == ATTENTION]
             counts = counts_for(wide, max((w.edge for w in wide), default=0))
             changed = changed.replace(tiles=dict(counts) | dict(plan.tiles or ()) or plan.tiles)
-        if why := why or ("" if changed.kernels else self.obstacle(estimator)):
+        if why := why or ("" if changed.kernels else self.why_idle(estimator.program(Plan()), estimator)):
             _say_once(estimator, why)
             _say_once(estimator, f"The plan is now: {changed.describe()}")
         return changed

@@ -7,7 +7,7 @@ from autofit.graph import Program
 from autofit.rewrite._in_place import overwrites_stacks
 from autofit.rewrite._plan import Plan
 from autofit.rewrite._technique import Estimator, Series, Stage, Technique, register
-from autofit.rewrite.layerwise import donations, fused, is_over_layers, with_copies_by_layer
+from autofit.rewrite.layerwise import donations, fused, is_over_layers, why_not_fused, with_copies_by_layer
 from autofit.targets import Backend
 
 
@@ -26,6 +26,9 @@ class Layerwise(Technique):
     def options(self, plan: Plan, estimator: Estimator) -> Iterable[Series]:
         has_loop = any(map(is_over_layers, estimator.program(Plan()).graph.walk()))
         return super().options(plan, estimator) if has_loop else []
+
+    def why_idle(self, program: Program, estimator: Estimator) -> str:
+        return why_not_fused(program.graph)
 
     def compiler_options(self, plan: Plan, backend: Backend, program: Program) -> Mapping[str, Any]:
         return backend.update_in_place if overwrites_stacks(program.graph) else {}

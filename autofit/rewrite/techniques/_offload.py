@@ -59,9 +59,10 @@ class OffloadState(_Offloading):
     name = "offloading"
     stage = Stage.HOST_STATE
     settings = ("offload",)
+    idle = "The step has no such state that can move"
 
     def apply(self, program: Program, plan: Plan) -> Program:
-        return offloaded(program, dict(plan.offload))
+        return offloaded(program, dict(plan.offload), plan.table_tiles)
 
     def describe(self, plan: Plan) -> str:
         *others, last = (_part(kind, share) for kind, share in plan.offload)
@@ -78,6 +79,7 @@ class OffloadResiduals(_Offloading):
     name = "offloaded residuals"
     stage = Stage.HOST_RESIDUALS
     settings = ("offload_residuals", "residuals")
+    idle = "No residual waits long enough for its backward pass to be worth a transfer"
 
     def apply(self, program: Program, plan: Plan) -> Program:
         graph = _keeping(program.graph, plan.residuals)

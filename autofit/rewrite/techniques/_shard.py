@@ -29,6 +29,7 @@ class Shard(Technique):
     stage = Stage.SHARDING
     settings = ("shard", "shard_devices", "shard_sequence", "shard_batch_axes")
     needs = frozenset({"shard"})
+    idle = "There is one device, or the step is sharded so already"
 
     def apply(self, program: Program, plan: Plan) -> Program:
         if why := why_not(program):

@@ -23,6 +23,7 @@ class Tiles(Technique):
     name = "tiles"
     stage = Stage.TILES
     settings = ("tiles", "skip_masked")
+    idle = "No value of such a kind is wide, or none can be cut: see 'Tiles' in docs/exactness.md"
 
     def apply(self, program: Program, plan: Plan) -> Program:
         sizes = Sizes.of_counts(wide_values(program.graph), plan.tiles, plan.skip_masked)

@@ -19,6 +19,7 @@ class XlaRemat(Technique):
     name = "XLA's remat"
     stage = Stage.COMPILER
     settings = ("xla_remat",)
+    idle = "Only on a GPU is that pass ever turned off, and your own options may keep it on there"
 
     def apply(self, program: Program, plan: Plan) -> Program:
         return program

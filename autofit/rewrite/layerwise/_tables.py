@@ -1,0 +1,172 @@
+"""Embeddings and heads, whose gradients are made and used up a tile of rows at a time.
+
+A table's gradient is a scatter or a product of narrow values, so any tile of it can be made from those. Each
+pass over the table does so: one for the update, and one before it for each total that the update needs, such
+as a global norm. Every row is updated, so momentum and weight decay move the rows that no index names too.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+
+from autofit.graph import (
+    Graph,
+    Node,
+    Phase,
+    Program,
+    Role,
+    Var,
+    flow,
+    is_tiled,
+    kinds,
+    phase,
+    remembered,
+    roles,
+    successors,
+)
+from autofit.graph.axes import Axis, Slicing
+from autofit.rewrite.layerwise._copies import Enters, with_transposes_folded
+from autofit.rewrite.layerwise._fuse import Aliases, body_aliases, donations
+from autofit.rewrite.layerwise._groups import CHEAP, finishing, stacks, with_feeders
+from autofit.rewrite.layerwise._join import new_loop
+from autofit.rewrite.layerwise._parts import is_indexed, is_tied
+from autofit.rewrite.layerwise._sums import with_sums_apart
+from autofit.rewrite.layerwise._tile_loop import Places, RowCut, in_tiles
+
+# A head has this many times more rows than columns, or the rows of an embedding. An MLP's matrix has up to 4.
+_LONG = 8
+# Products are fastest on sizes that this divides, so a tile that is many times longer is rounded to one.
+_ALIGNED, _MANY = 128, 8
+# For each table, where its rows lie and how many of them a tile has.
+Sizes = Mapping[Var, tuple[Axis, int]]
+Wanted = Callable[[Node, Slicing], bool]
+
+
+@remembered
+def tables(graph: Graph) -> dict[int, int]:
+    """For the position of each input that is a table, the dimension of its rows."""
+    data, role, found = flow(graph), roles(graph).of, dict[int, int]()
+    for i, v in enumerate(graph.inputs):
+        if v.is_float and v.shape and role(v) is not Role.OPTIMIZER_STATE:
+            copies = data.downstream([v], lambda n, v=v: n.op in CHEAP and n.outputs[0].shape == v.shape)
+            gathers = (n for u in copies for n in data.readers.get(u, ()) if n.op == "gather")
+            dim = _longest(v)
+            if any(node.inputs[0].shape == v.shape and is_indexed(node, Axis(dim)) for node in gathers):
+                found[i] = dim
+    embeddings = {(graph.inputs[i].shape[dim], graph.inputs[i].elements) for i, dim in found.items()}
+    for i, v in enumerate(graph.inputs):
+        if v.is_float and len(v.shape) == 2 and role(v) is not Role.OPTIMIZER_STATE:
+            is_long = role(v) is Role.WEIGHT and max(v.shape) >= _LONG * min(v.shape)
+            if is_long or (max(v.shape), v.elements) in embeddings:
+                found[i] = _longest(v)
+    return found
+
+
+def _longest(v: Var) -> int:
+    return v.shape.index(max(v.shape))
+
+
+def tile_sizes(program: Program, count: int) -> Sizes:
+    """The largest table is cut into `count` tiles, and the others into tiles no larger.
+
+    Sizes are rounded down, so few rows are left over. XLA holds those beside whatever else it is running.
+    """
+    found = {program.graph.inputs[i]: dim for i, dim in tables(program.traced).items()}
+    found = {v: dim for v, dim in found.items() if v.elements and not v.sharded_over(dim)}
+    sizes, most = {}, max((v.bytes for v in found), default=0)
+    for v, dim in found.items():
+        size = max(v.shape[dim] * most // (v.bytes * count), 1)
+        if size >= _MANY * _ALIGNED and v.shape[dim] % size and size < v.shape[dim]:
+            size -= size % _ALIGNED
+        if size < v.shape[dim]:
+            sizes[v] = Axis(dim), size
+    return sizes
+
+
+def updated_in_tiles(program: Program, count: int) -> Graph:
+    graph, aliases, own = program.graph, donations(program), successors(program.traced)
+    foreign = {graph.inputs[i] for o, i in aliases.items() if own.get(i) != o}
+    sizes = tile_sizes(program, count)
+    updated = _updated(graph, sizes, aliases, foreign)
+    if updated is graph:
+        return graph
+    updated = with_transposes_folded(updated, {v.shape for v in sizes})
+    # To share a sum over an odd number of rows among its cores, a GPU pads a copy of the whole table.
+    odd = {v: (axis, size) for v, (axis, size) in sizes.items() if v.shape[axis.dim] % _ALIGNED}
+    return read_in_tiles(updated, odd, lambda *_: True, _sums_over_rows)
+
+
+def _sums_over_rows(node: Node, slicing: Slicing) -> bool:
+    return node.op in kinds.PRODUCTS and bool(slicing.reduce)
+
+
+def _updated(graph: Graph, sizes: Sizes, aliases: Aliases, foreign: Collection[Var] = ()) -> Graph:
+    def inside(node: Node) -> Node:
+        """The update may lie in a loop of several steps, or in a `shard_map`."""
+        if node.op not in ("scan", "shard_map") or not node.bodies or phase(node) is not Phase.OUTSIDE:
+            return node
+        inner = body_aliases(graph, node, aliases)
+        pairs = ((node.inputs[i], node.body.inputs[i]) for i in inner.values())
+        own = {u: sizes[v] for v, u in pairs if v in sizes and u.shape == v.shape}
+        return node.map_bodies(lambda body: _updated(body, own, inner)) if own else node
+
+    graph = graph.with_nodes(map(inside, graph.nodes))
+    places = Places({graph.outputs[o]: graph.inputs[i] for o, i in aliases.items()}, foreign)
+    for table, (axis, size) in sizes.items():
+        rows_of, rows = functools.partial(_rows_of, table, axis), table.shape[axis.dim]
+        cut, tiling = RowCut(table.bytes * size / rows), with_sums_apart(graph, rows_of)
+        while True:
+            heavy = (n for n in tiling.nodes if n.op not in kinds.LIGHT and phase(n) is not Phase.FORWARD)
+            stored = (*tiling.inputs, *(v for node in heavy for v in node.outputs))
+            seeds = {v: found for v in stored if (found := rows_of(v))}
+            if not (groups := finishing(tiling, new_loop(tiling.nodes[-1], rows), seeds, cut)):
+                break
+            graph = tiling = in_tiles(tiling, groups[0], rows, size, places, at=len(tiling.nodes))
+    return graph
+
+
+def _rows_of(table: Var, axis: Axis, v: Var) -> Axis | None:
+    """Where the rows lie in `v`, if it has the table's sizes. A product may give a gradient transposed."""
+    if not v.is_float or sorted(v.shape) != sorted(table.shape):
+        return None
+    return axis if v.shape == table.shape else Axis(_longest(v))
+
+
+def read_in_tiles(graph: Graph, sizes: Sizes, enters: Enters, wanted: Wanted = lambda *_: True) -> Graph:
+    """`graph`, where each `wanted` lookup in these tables, or product with one, takes a tile at a time.
+
+    Logits that are larger than a tile are made again for each total over them, if nothing needs them whole.
+    """
+
+    def inside(node: Node) -> Node:
+        if node.op != "scan" or not node.bodies or is_tiled(node):
+            return node
+        consts = node.scan_inputs(list(zip(node.inputs, node.body.inputs)))[0]
+        own = {u: sizes[v] for v, u in consts if v in sizes and enters(node, u)}
+        return node.map_bodies(lambda body: read_in_tiles(body, own, enters, wanted)) if own else node
+
+    graph = graph.with_nodes(map(inside, graph.nodes))
+    for table, (axis, size) in sizes.items():
+        rows = table.shape[axis.dim]
+        for cut in RowCut(table.bytes * size / rows), RowCut(math.inf):
+            while reader := next((r for r in _readers(graph, {table: axis}, cut) if wanted(*r)), None):
+                node, slicing = reader
+                group = with_feeders(graph, {node: slicing}, cut)
+                group = group._replace(given=list(stacks(node.outputs, slicing.outputs)))
+                graph = in_tiles(graph, group, rows, size, Places(), graph.nodes.index(node))
+    return graph
+
+
+def _readers(graph: Graph, known: dict[Var, Axis], cut: RowCut) -> Iterator[tuple[Node, Slicing]]:
+    """The operations that make something to store from a `known` table, or from what `cut` makes of it."""
+    for node in graph.nodes:
+        if node.bodies or known.keys().isdisjoint(node.inputs):
+            continue
+        if node.op == "gather" and is_indexed(node, axis := known.get(node.inputs[0])):
+            if not is_tied(graph, node) and node.inputs[1] not in known:
+                yield node, Slicing((axis, None), (None,), "sum")
+        elif slicing := cut.slicing(graph, node, known):
+            if slicing.reduce or not cut.remakes(node, node.outputs[0]):
+                yield node, slicing
+            else:
+                known.update(stacks(node.outputs, slicing.outputs))

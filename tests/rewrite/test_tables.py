@@ -1,0 +1,188 @@
+"""Embeddings and heads, whose gradients are made and used up a tile of rows at a time."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from helpers import assert_same, compiled_bytes, normal
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from layered import ADAMW, CLIPPED, rewritten, step_of, trained
+
+import autofit
+from autofit import Plan, targets
+from autofit.graph import is_tiled, trace
+from autofit.rewrite import rewrite
+
+ROWS, WIDTH = 1009, 8  # A prime, so some rows are left over.
+TILED = Plan(table_tiles=4)
+ALL = {"optimizer state": 1, "gradients": 1, "weights": 1}
+MOMENTUM = optax.sgd(0.1, momentum=0.9)
+# The first and last rows, both sides of a tile's edge, and a row that is named three times.
+IDS = np.array([0, ROWS - 1, 251, 252, 7, 7, 7, 600, 13, 1000, 504], np.int32)
+
+
+def looked_up(params, ids):
+    return jnp.mean(jnp.tanh(params["table"][ids] @ params["mix"]) ** 2)
+
+
+def predicting(params, ids):
+    hidden = jnp.tanh(jnp.take(params["table"], ids, axis=0) @ params["mix"])
+    logits = hidden @ (params["head"] if "head" in params else params["table"].T)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, (ids * 3) % ROWS).mean()
+
+
+def two_tables(params, ids):
+    return jnp.mean(jnp.sin(params["table"][ids] * params["other"][ids // 2]) @ params["mix"])
+
+
+def recurrent(params, ids):
+    def cell(h, word):
+        return jnp.tanh(h @ params["mix"] + params["table"][word]), None
+
+    return jax.lax.scan(cell, jnp.ones((1, WIDTH)), ids[:, None])[0].sum()
+
+
+def arguments(tx, ids=IDS, rows=ROWS, width=WIDTH, **more):
+    shapes = {"table": (rows, width), "mix": (width, width)} | more
+    params = {name: jnp.asarray(normal(*shape, seed=i)) / 2 for i, (name, shape) in enumerate(shapes.items())}
+    return params, tx.init(params), jnp.asarray(ids)
+
+
+def held_whole(graph):
+    """The operations that make an array as large as a table, other than by writing a tile into it."""
+    makers = (
+        node for node in graph.walk() if not is_tiled(node) and node.op not in ("put_step", "zeros", "copy")
+    )
+    return [node.op for node in makers for v in node.outputs if v.elements >= ROWS * WIDTH and v.is_float]
+
+
+def check(step, args, plan=TILED, steps=2):
+    assert held_whole(rewritten(step, args, plan.replace(table_tiles=1)))
+    assert not held_whole(rewritten(step, args, plan))
+    assert_same(trained(step, args, steps), trained(autofit.apply(step, plan), args, steps))
+
+
+OPTIMIZERS = {
+    "adamw": ADAMW,
+    "global clipping": CLIPPED,
+    "trust ratio": optax.lamb(1e-2, eps=1e-3),
+    "factored": optax.adafactor(1e-2, min_dim_size_to_factor=4),
+    "under a branch": optax.apply_if_finite(MOMENTUM, 3),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_an_embedding_is_updated_in_tiles(name):
+    check(step_of(tx := OPTIMIZERS[name], looked_up), arguments(tx))
+
+
+@pytest.mark.parametrize("more", [{}, {"head": (WIDTH, ROWS)}], ids=["tied", "untied"])
+def test_a_language_model(more):
+    check(step_of(CLIPPED, predicting), arguments(CLIPPED, IDS[:7], **more))
+
+
+def test_tables_of_two_sizes_share_a_global_norm():
+    step, args = step_of(CLIPPED, two_tables), arguments(CLIPPED, other=(600, WIDTH))
+    loops = [node for node in rewritten(step, args, TILED).nodes if is_tiled(node)]
+    assert {v.shape[0] for node in loops for v in node.outputs if v.shape} == {600, ROWS}
+    check(step, args)
+
+
+@pytest.mark.parametrize(
+    ("loss", "plan"),
+    [(recurrent, TILED), (predicting, TILED.replace(microbatches=3))],
+    ids=["over time", "over microbatches"],
+)
+def test_a_loop_keeps_no_running_sum_of_the_gradient(loss, plan):
+    check(step_of(MOMENTUM, loss), arguments(MOMENTUM), plan, steps=1)
+
+
+@pytest.mark.parametrize(
+    ("mode", "dtype"), [(None, np.int32), ("clip", np.uint32), ("fill", np.int16), ("clip", np.uint8)]
+)
+def test_indices_out_of_range_mean_what_they_did(mode, dtype):
+    """On the host the lookup is in tiles too."""
+
+    def loss(params, ids):
+        rows = params["table"].at[ids].get(mode=mode, fill_value=0.5 if mode == "fill" else None)
+        return jnp.mean(jnp.tanh(rows @ params["mix"]) ** 2)
+
+    ids = np.array([-1, -ROWS - 5, ROWS, ROWS + 300, 2**31 - 1, -(2**31), 3, 3]).astype(dtype)
+    check(step_of(MOMENTUM, loss), arguments(MOMENTUM, ids), TILED.replace(offload=ALL), steps=1)
+
+
+def test_narrow_tables_are_summed_in_float32():
+    def loss(params, ids):
+        return predicting(jax.tree.map(lambda w: w.astype(jnp.bfloat16), params), ids).astype(jnp.float32)
+
+    step, args = step_of(MOMENTUM, loss), arguments(MOMENTUM, IDS[:7])
+    loops = filter(is_tiled, rewritten(step, args, TILED).nodes)
+    assert {v.dtype for loop in loops for v in loop.outputs} == {np.dtype(np.float32)}
+    want, got = trained(step, args, 1), trained(autofit.apply(step, TILED), args, 1)
+    assert_same(want, got, tolerance=float(jnp.finfo(jnp.bfloat16).eps))
+
+
+def test_arguments_that_are_not_donated_are_left_as_they_were():
+    step, args = jax.jit(step_of(ADAMW, looked_up).__wrapped__), arguments(ADAMW)
+    before = jax.tree.map(np.array, args)
+    assert not held_whole(rewrite(trace(step, *args), TILED))
+    assert_same(step(*args), autofit.apply(step, TILED)(*args))
+    assert_same(before, args, tolerance=0)
+
+
+def test_results_in_another_order_with_only_the_state_on_the_host():
+    inner, plan = step_of(MOMENTUM, looked_up), TILED.replace(offload={"optimizer state": 1})
+    step = jax.jit(lambda *args: inner(*args)[::-1], donate_argnums=(0, 1))
+    assert_same(step(*arguments(MOMENTUM)), autofit.apply(step, plan)(*arguments(MOMENTUM)))
+
+
+def test_several_steps_in_a_loop():
+    def steps(params, state, ids):
+        def one(carry, ids):
+            return step_of(MOMENTUM, looked_up)(*carry, ids)[:2], None
+
+        return jax.lax.scan(one, (params, state), jnp.stack([ids, ids // 2]))[0]
+
+    step, args = jax.jit(steps, donate_argnums=(0, 1)), arguments(MOMENTUM)
+    assert held_whole(rewritten(step, args, TILED)) == ["scan"] * 2
+    assert_same(trained(step, args, 1), trained(autofit.apply(step, TILED), args, 1))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_on_a_mesh(kind):
+    def loss(params, ids):
+        spread = {"out_sharding": PartitionSpec("data")} if kind is AxisType.Explicit else {}
+        return jnp.mean(jnp.tanh(params["table"].at[ids].get(**spread) @ params["mix"]) ** 2)
+
+    mesh, specs = jax.make_mesh((2,), ("data",), axis_types=(kind,)), [(), (), ("data",)]
+    places = tuple(NamedSharding(mesh, PartitionSpec(*spec)) for spec in specs)
+    args = jax.device_put(arguments(MOMENTUM, IDS[:8]), places)
+    with jax.set_mesh(mesh):
+        check(step_of(MOMENTUM, loss), args, steps=1)
+
+
+@pytest.mark.skipif(
+    not targets.cuda_compiler().installed or bool(targets.why_not_offload(targets.resolve("h100"))),
+    reason="no CUDA compiler, or a JAX that offloads wrongly",
+)
+@pytest.mark.slow
+def test_a_table_on_the_host_is_never_on_the_device_whole():
+    args = jax.eval_shape(lambda: arguments(CLIPPED, rows=50257, width=256))
+    fitted = autofit.apply(step_of(CLIPPED, predicting), Plan(table_tiles=32, offload=ALL), target="h100")
+    assert compiled_bytes(fitted, *args) < 50257 * 256 * 4 / 2
+
+
+@pytest.mark.slow
+def test_the_planner_reaches_for_it_unasked():
+    args = jax.eval_shape(lambda: arguments(ADAMW, rows=50257, width=64, head=(64, 50257)))
+    budget = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(args)) + 50257 * 64 * 4 * 3 // 4
+    fitted = autofit.fit_memory(budget)(step_of(ADAMW, predicting))
+    assert fitted.tune(*args).plan.table_tiles > 1
+    assert compiled_bytes(fitted, *args) <= budget
+
+
+def test_the_setting_is_checked_and_stored():
+    with pytest.raises(autofit.InputError, match="table_tiles must be a whole number"):
+        Plan(table_tiles=0)
+    assert Plan.from_dict(TILED.to_dict()) == TILED and "table_tiles" not in Plan().to_dict()
