@@ -39,6 +39,8 @@ class StoredPlan(Tuner):
             Choice(targeted, plan).check()
         except (CannotSplitError, InputError):  # A short last batch, or arguments that have changed.
             return None
+        for warning in targeted.idleness(plan):
+            request.say_once(warning)
         return plan
 
     def choose(self, request: Request) -> Choice:
