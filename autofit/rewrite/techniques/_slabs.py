@@ -15,6 +15,7 @@ class Slabs(Technique):
     name = "slabs"
     stage = Stage.SLABS
     settings = ("slabs", "slab_memory")
+    idle = "No volume that convolutions read can be cut along space"
 
     def apply(self, program: Program, plan: Plan) -> Program:
         return program.with_graph(in_slabs(program.graph, plan.slabs, plan.slab_memory))
