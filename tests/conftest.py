@@ -7,6 +7,14 @@ import jax
 import pytest
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The quick tier is the first case of each test that is not slow."""
+    cases = (item for item in reversed(items) if not item.get_closest_marker("slow"))
+    for item in {(item.path, item.originalname): item for item in cases}.values():
+        item.add_marker("quick")
+
+
 @pytest.fixture(autouse=True)
 def cache_dir(tmp_path_factory, monkeypatch):
     path = tmp_path_factory.mktemp("cache")

@@ -159,7 +159,7 @@ def test_what_cannot_be_timed_says_so(runs, caplog):
 
 @pytest.mark.slow
 def test_a_timing_corrects_later_estimates_and_makes_nothing_stale(runs):
-    config = types.SimpleNamespace(train_step=sgd, example_args=arguments)
+    config = types.SimpleNamespace(train_step=sgd, example_args=arguments, budget="128MiB")
     small = autofit.fit_memory()(jax.jit(jnp.sin))
     before, tiny = autofit.search(config, batch_size=2**15), small.tune(1.0).seconds
     estimated = autofit.fit_memory()(sgd).tune(*arguments(2**14)).seconds

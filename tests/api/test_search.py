@@ -23,6 +23,7 @@ def edit(path, old, new):
 
 def in_a_process(*argv):
     env = {name: value for name, value in os.environ.items() if name != "JAX_NUM_CPU_DEVICES"}
+    env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     command = [sys.executable, "-m", "autofit", *map(str, argv)]
     return subprocess.run(command, capture_output=True, text=True, env=env, timeout=600)
 

@@ -97,7 +97,7 @@ def test_policies_repeat_what_they_do_not_save(model, policy, products, tanh):
 
 @pytest.mark.slow
 def test_elementwise_repeats_no_product():
-    before, after = rewritten(*models.transformer(dropout=0.1), "elementwise")
+    before, after = rewritten(*models.transformer(depth=1, dropout=0.1), "elementwise")
     assert count(after, "dot_general") == count(before, "dot_general")
     assert count(after, "tanh") > count(before, "tanh")
 
