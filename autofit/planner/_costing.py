@@ -47,6 +47,10 @@ class Costing:
             self._estimates[plan] = Estimate(boundary.total_bytes, self.cost.working_bytes(graph), seconds)
         return self._estimates[plan]
 
+    @property
+    def estimated(self) -> list[Plan]:
+        return list(self._estimates)
+
     @functools.cached_property
     def host_limit(self) -> int:
         """The host memory that each process may pin, for the step on its own devices."""

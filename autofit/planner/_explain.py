@@ -25,9 +25,9 @@ from autofit.graph import (
     source_line,
 )
 from autofit.graph.batch import batch_values
-from autofit.planner._results import Breakdown, BufferGroup, Explanation, Probe, Share
+from autofit.planner._results import Breakdown, BufferGroup, Explanation, Probe, Share, Weighed
 from autofit.planner._step import TargetedStep
-from autofit.rewrite import Plan, visible_part
+from autofit.rewrite import Plan, in_use, visible_part, without
 
 # The points of a curve, of which each trip of a loop needs at least this many to be drawn.
 _POINTS, _POINTS_PER_TRIP = 240, 4
@@ -43,7 +43,19 @@ def explain(step: TargetedStep, plan: Plan, probes: Sequence[Probe] = ()) -> Exp
     """`probes` are compiles of this very step."""
     compiled = {probe.plan: probe for probe in probes if probe.memory.sized}
     before, after = (breakdown(step, each, compiled.get(each)) for each in (Plan(), plan))
-    return Explanation(argument_shares(step, Plan()), largest_arrays(step, Plan()), before, after)
+
+    def weighed(each: Plan, words: str, probe: Probe | None = None) -> Weighed:
+        fixed, working, _ = step.costing.estimate(each)
+        size = probe.peak_bytes if probe else fixed + working
+        return Weighed(words, size, step.costing.slowdown(each), probe is not None)
+
+    techniques, parts = in_use(plan), [weighed(Plan(), Plan().describe())]
+    for i, technique in enumerate(techniques, 1):
+        parts.append(weighed(without(plan, techniques[i:]), f"+ {technique.describe(plan)}"))
+    plans = sorted(step.costing.estimated, key=lambda each: (each == plan, each in compiled))
+    found = [weighed(each, each.describe(), compiled.get(each)) for each in plans]
+    arguments = argument_shares(step, Plan()), largest_arrays(step, Plan())
+    return Explanation(*arguments, before, after, parts, found)
 
 
 def _inputs(step: TargetedStep, plan: Plan) -> Iterator[tuple[str, str, Var]]:

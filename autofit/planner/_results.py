@@ -110,11 +110,27 @@ class Breakdown:
     compiled: bool = False
 
 
+class Weighed(NamedTuple):
+    """A plan, or a part of one, with its memory and its estimated time over the untouched step's."""
+
+    words: str
+    bytes: int
+    slowdown: float
+    compiled: bool = False
+
+
 @dataclasses.dataclass(frozen=True)
 class Explanation:
-    """Where the memory goes, before and after the plan. Only the arguments' sizes are not estimates."""
+    """Where the memory goes, before and after the plan. Only the arguments' sizes are not estimates.
+
+    Attributes:
+      parts: The untouched step, and then the estimate as each of the plan's techniques is added.
+      weighed: Every plan that the search estimated or compiled, with the chosen one last.
+    """
 
     arguments: Sequence[Share]
     largest_arrays: Sequence[Share]
     before: Breakdown
     after: Breakdown
+    parts: Sequence[Weighed]
+    weighed: Sequence[Weighed]

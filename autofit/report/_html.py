@@ -58,6 +58,8 @@ def fragment(report: Findings, found: Explanation) -> str:
         *(f"<p>{escape(line)}</p>" for line in (report.usable_memory, *report.notes)),
         "<h2>Memory over one step (its course is estimated)</h2>",
         _charts.memory(found.before, found.after, report.budget_bytes),
+        "<h2>The plans that were weighed (times are estimated)</h2>",
+        _charts.trade_off(found.weighed, report.budget_bytes),
         _table(_tables.frontier(report)),
         *map(_table, _tables.explanation(report, found)),
         _table(_tables.probes(report)),

@@ -76,7 +76,11 @@ def explanation(report: Findings, found: Explanation) -> list[Table]:
     peak.append(("FLOPs", *(f"{version.flops:.3g}" for version in versions.values())))
     arguments = [(format_bytes(size), name) for name, size in found.arguments]
     arguments += [(format_bytes(size), f"  largest: {name}") for name, size in found.largest_arrays]
+    parts = [(part.words, format_bytes(part.bytes), f"{part.slowdown:.2f}x") for part in found.parts]
     return [
+        Table(
+            "What each part saves and costs (estimated)", ("", ">memory", ">time"), parts if parts[1:] else []
+        ),
         Table(
             "Where the peak goes (its parts are estimated)", ("", *(f">{name}" for name in versions)), peak
         ),

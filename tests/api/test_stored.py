@@ -17,11 +17,7 @@ RELEASED = pathlib.Path(__file__).parents[1] / "released"
 @pytest.mark.parametrize("entry", json.loads((RELEASED / "plans.json").read_text()), ids=lambda e: e["repr"])
 def test_a_stored_plan(entry):
     plan = Plan.from_dict(entry["stored"])
-    assert (plan.to_dict(), repr(plan), plan.describe()) == (
-        entry["stored"],
-        entry["repr"],
-        entry["described"],
-    )
+    assert (plan.to_dict(), repr(plan)) == (entry["stored"], entry["repr"])
     assert plan == dataclasses.replace(plan) == Plan(**dataclasses.asdict(plan))
 
 

@@ -1,5 +1,6 @@
 import html.parser
 import inspect
+import re
 import runpy
 
 import flax.linen as nn
@@ -57,6 +58,20 @@ def test_names_stay_text(config, command):
         assert found.tags.count("polyline") == 2 and not found.attributes & {"src", "href"}
         assert "budget: 4.0 MiB" in found.text and "bf16 changes results" in found.text
     assert runpy.run_path(str(tuned))["train_step"].__name__ == name
+
+
+def test_the_page_weighs_the_plans_and_prices_each_part(config):
+    report = autofit.search(config, budget="1MiB")
+    text, page = report.explain(), report.to_html()
+    parts = text.split("What each part saves and costs (estimated)\n")[1].split("\n\n")[0].splitlines()[1:]
+    assert (
+        "untouched" in parts[0]
+        and parts[0].endswith("1.00x")
+        and parts[-1].endswith(f"{report.slowdown:.2f}x")
+    )
+    assert len(parts) == 2 + report.plan.describe().count("+")
+    *others, chosen = re.findall(r'<circle [^>]* r="(\d)"[^>]*><title>(.*?):', page)
+    assert chosen == ("8", report.plan.describe()) and len(others) > 3 and "8" not in dict(others)
 
 
 def test_the_targets_and_doctor_commands(command):

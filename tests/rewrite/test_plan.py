@@ -12,7 +12,7 @@ def test_a_plan_survives_json_and_its_repr():
     plan = Plan(4, 0.25, True, (("batch['x']", 1),))
     assert Plan.from_dict(json.loads(json.dumps(plan.to_dict()))) == plan
     assert eval(repr(plan)) == plan
-    assert plan.describe() == "4 microbatches + remat to 25% + bf16"
+    assert plan.describe() == "4 microbatches + activations recomputed down to 25% + bf16"
 
 
 def test_format_1_opens():

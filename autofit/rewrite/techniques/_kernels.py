@@ -33,7 +33,7 @@ class Kernels(Technique):
         return program.with_graph(attention.fused(program.graph, kernel_of(plan), False).graph)
 
     def describe(self, plan: Plan) -> str:
-        return self.name if plan.kernels is True else f"attention in {KERNELS[kernel_of(plan)].title}"
+        return self.name if plan.kernels is True else f"attention fused in {KERNELS[kernel_of(plan)].title}"
 
     def options(self, plan: Plan, estimator: Estimator) -> Iterable[Series]:
         def workspace(name: str) -> int:

@@ -23,6 +23,9 @@ class Layerwise(Technique):
         updating = fused(sunk, aliases)
         return program if updating is sunk else program.with_graph(updating)
 
+    def describe(self, plan: Plan) -> str:
+        return "layers updated during the backward pass"
+
     def options(self, plan: Plan, estimator: Estimator) -> Iterable[Series]:
         has_loop = any(map(is_over_layers, estimator.program(Plan()).graph.walk()))
         return super().options(plan, estimator) if has_loop else []

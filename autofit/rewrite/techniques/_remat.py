@@ -20,6 +20,11 @@ _SHARES = [float(f"{_NOTCH**n:.3g}") for n in range(1, math.ceil(math.log(_LEAST
 _STRIDE = 12
 # A time under this share of another needs a reason.
 _FASTER = 0.98
+_WORDS = {
+    "elementwise": "cheap operations recomputed",
+    "blocks": "each layer recomputed",
+    "max": "as much recomputed as helps",
+}
 
 
 @register
@@ -45,7 +50,9 @@ class Remat(Technique):
         return program.with_graph(best_within(ways, cost, limit))
 
     def describe(self, plan: Plan) -> str:
-        return f"remat to {100 * plan.remat:.3g}%" if isinstance(plan.remat, float) else f"remat {plan.remat}"
+        if isinstance(plan.remat, str):
+            return _WORDS.get(plan.remat, f"each layer recomputed under {plan.remat}")
+        return f"activations recomputed down to {100 * (plan.remat or 1):.3g}%"
 
     def options(self, plan: Plan, estimator: Estimator) -> Iterable[Series]:
         """A share of the memory, or a named policy, which may be faster or compile to fewer kernels."""

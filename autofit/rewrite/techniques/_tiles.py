@@ -7,13 +7,23 @@ from autofit import targets
 from autofit.graph import Program
 from autofit.rewrite._plan import Plan, without
 from autofit.rewrite._technique import TECHNIQUES, Estimator, Series, Stage, Technique, register
-from autofit.rewrite.tiles import ATTENTION, HIDDEN, PER_EXAMPLE, Sizes, rooms_for_counts, tiled, wide_values
+from autofit.rewrite.tiles import (
+    ATTENTION,
+    HIDDEN,
+    OTHER,
+    PER_EXAMPLE,
+    Sizes,
+    rooms_for_counts,
+    tiled,
+    wide_values,
+)
 
 # Skipping is given up only for this many of the smallest sizes, where the copies that bands hold can tell.
 _UNSKIPPED = 3
 # XLA copies the edges of a loop around convolutions into its own layout, which no estimate sees. That undoes
 # the saving unless the tiled value is this many times larger than they are.
 _WIDER_IN_CONVOLUTIONS = 6
+_WORDS = {OTHER: "other large arrays"}
 
 
 @register
@@ -30,8 +40,8 @@ class Tiles(Technique):
         return program.with_graph(tiled(program.graph, sizes))
 
     def describe(self, plan: Plan) -> str:
-        first, *others = (f"{kind} in {count}" for kind, count in plan.tiles)
-        return ", ".join([f"{first} tiles", *others]) + ("" if plan.skip_masked else ", none skipped")
+        first, *others = (f"{_WORDS.get(kind, kind)} in {count}" for kind, count in plan.tiles)
+        return ", ".join([f"{first} tiles", *others]) + ("" if plan.skip_masked else ", masked ones included")
 
     def options(self, plan: Plan, estimator: Estimator) -> Iterator[Series]:
         """Ever smaller tiles of every kind, or of all but the hidden layers, which cost most to repeat."""
