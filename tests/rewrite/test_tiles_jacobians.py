@@ -160,7 +160,13 @@ def test_with_the_examples_on_a_mesh(name):
 
 @pytest.mark.slow
 def test_the_planner_finds_them_and_calls_them_so():
-    args, step = arguments(), jax.jit(STEPS["jacrev"])
+    args, step = arguments(), jax.jit(as_a_tree)
     fitted = autofit.fit_memory(step, budget=compiled_bytes(step, *args) // 3)
     assert_same(step(*args), fitted(*args))
-    assert fitted.tune(*args).plan.describe().startswith("per-example gradients in")
+    report = fitted.tune(*args)
+    assert report.plan.describe().startswith("per-example gradients in")
+    assert "attention" not in report.explain()
+    assert (
+        "per-example gradients"
+        in report.explain().split("untouched (estimated)")[-1].split("with the plan")[0]
+    )

@@ -8,7 +8,7 @@ import pytest
 from helpers import normal
 from test_tiles import checked, product_flops, tiles, widest
 
-TOKENS, VOCABULARY = 128, 2048
+TOKENS, VOCABULARY = 128, 2304
 
 
 def hard(logits, labels):
@@ -32,6 +32,17 @@ def with_z_loss_and_metrics(logits, _, tokens):
     z_loss = jnp.mean(jax.nn.logsumexp(logits, -1) ** 2)
     accuracy = jnp.mean(logits[:, :-1].argmax(-1) == tokens[:, 1:])
     return next_token(logits, tokens) + z_loss / 9, (accuracy, logits.argmax(-1), logits[:, 1:].max())
+
+
+def picked_by_index(logits, teacher, tokens):
+    """Its cotangent starts from a constant, and is summed before it meets the logits."""
+    picked = jax.nn.log_softmax(logits[0, :-1])[jnp.arange(TOKENS - 1), tokens[0, 1:]]
+    return soft(logits, teacher) - picked.mean()
+
+
+def under_noise(logits, _, tokens):
+    noisy = logits[:, :-1] + jax.random.normal(jax.random.key(0), (1, TOKENS - 1, VOCABULARY))
+    return hard(noisy, tokens[:, 1:]).mean(), logits.argmax(-1)
 
 
 def several_ahead(logits, _, tokens):
@@ -95,6 +106,8 @@ def step_for(loss_fn, batch):
 LOSSES = [
     (distilled, 1, 1),
     (with_z_loss_and_metrics, 1, 1),
+    (picked_by_index, 1, 1),
+    (under_noise, 1, 5 / 3),  # Noise keeps its own length, so the metric's loop parts the two passes.
     (several_ahead, 1, 1),
     (flattened_one_hot, 2, 1),
     (preferred, 2, 1.25),
@@ -108,7 +121,7 @@ LOSSES = [
 
 
 @pytest.mark.parametrize(("loss_fn", "batch", "most"), LOSSES)
-def test_logits_are_tiled_and_made_no_more_often_than_by_hand(loss_fn, batch, most):
+def test_logits_are_tiled_and_seldom_made_again(loss_fn, batch, most):
     before, after = checked(*step_for(loss_fn, batch), tiles(8))
     assert widest(after) <= widest(before) / 4
     assert product_flops(after) <= most * product_flops(before)

@@ -23,6 +23,7 @@ from autofit.rewrite.split._resize import resized
 from autofit.rewrite.split._rows import Rows
 from autofit.rewrite.tiles._find import WIDER, size
 from autofit.rewrite.tiles._positions import from_positions
+from autofit.rewrite.tiles._regions import statistics
 from autofit.rewrite.tiles._written import written_as
 
 _PARTING, _JOINING = ("slice", "split"), ("pad", "concatenate")
@@ -95,7 +96,9 @@ def _starts(node: Node, dim: int | None) -> Sequence[int]:
 class _Lengthener:
     def __init__(self, graph: Graph, wide: Collection[Var]) -> None:
         self.makers, self.wide, self.nodes = graph.producers(), wide, list[Node]()
-        self.readers, self.positional = graph.consumers(), from_positions(graph)
+        self.readers = graph.consumers()
+        # A loop makes all these for itself, and could not cut their padding.
+        self.inside = {*wide, *from_positions(graph), *(node.outputs[0] for node in statistics(graph, wide))}
         # A second copy of these could round, and so decide, differently.
         self.once = tied_values(graph)
         # The frame in which a short value is now made, and each value's stand-in for a frame.
@@ -170,7 +173,7 @@ class _Lengthener:
             self.nodes[-1] = self.nodes[-1].replace(outputs=[v])
 
     def _in(self, v: Var, axis: Axis, frame: _Frame, like: Node) -> Var:
-        """The stand-in for `v` in `frame`. A wide one is made from its operands' stand-ins."""
+        """The stand-in for `v` in `frame`. What a loop would make is made from its operands' stand-ins."""
         if frame == _Frame(0, axis.rows(v)):
             return v
         if (key := (v, axis, frame)) not in self.framed:
@@ -178,8 +181,7 @@ class _Lengthener:
         return self.framed[key]
 
     def _remade(self, v: Var, axis: Axis, frame: _Frame) -> Var | None:
-        # A loop makes for itself what comes from positions, and could not cut the padding of that.
-        if not self.left or not (v in self.wide or v in self.positional) or v in self.once:
+        if not self.left or v not in self.inside or v in self.once:
             return None
         self.left -= 1
         node = self.makers[v]

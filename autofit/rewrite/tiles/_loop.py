@@ -48,13 +48,23 @@ _SAME_OVERHEAD = 1024
 def in_tiles(graph: Graph, sizes: Sizes) -> Graph:
     """`graph` with loops over its own wide values. Its bodies are left as they are."""
     failed: frozenset[tuple[Var, ...]] = frozenset()
-    loops, given = _Loops(sizes.skip_masked), graph
+    loops, given, parents = _Loops(sizes.skip_masked), graph, dict[Var, str]()
+
+    def found() -> list[Wide]:
+        """A set that a rewrite has parted from the rest, such as a metric's logits, keeps their kind."""
+        sets = find_wide(graph, sizes.smallest, failed)
+        sets = [w if sizes.cuts(w) else w._replace(kind=parents.get(w.values[0], w.kind)) for w in sets]
+        return list(filter(sizes.cuts, sets))
+
     # These may have another axis to cut, such as the classes, but along that they are made in several passes.
-    for wide in filter(sizes.cuts, find_wide(graph, sizes.smallest, failed)):
+    for wide in found():
         if wide.is_logits and is_read_in_several_ways(graph, values := set(wide.values)):
-            graph = with_shifts_outside(graph, values)
+            before, graph = graph, with_shifts_outside(graph, values)
+            parents.update(
+                dict.fromkeys(values | graph.producers().keys() - before.producers().keys(), wide.kind)
+            )
     for _ in range(_MOST_ROUNDS):
-        sets = list(filter(sizes.cuts, find_wide(graph, sizes.smallest, failed)))
+        sets = found()
         if not sets:
             break
         result, refused = in_loops(graph, sets, sizes, loops)
