@@ -26,6 +26,7 @@ from autofit.planner import (
     Refusal,
     Settings,
     TargetedStep,
+    faster_by_donation,
     likeliest,
     tune,
 )
@@ -53,6 +54,8 @@ class Tuner(PlanSource):
         self._settings, self._only_budget, self._times = settings, only_budget, times
         self._chosen: dict[Any, Plan] = {}  # By graph, so that each device's thread finds the same plan.
         self._probes: list[Probe] = []
+        self._has_advised = False
+        self._by_size: dict[float, Probe] = {}  # The choices, by the untouched step's working memory.
         self._ceiling: int | None = None  # Lowered when the device runs out of memory despite a plan.
 
     def choose(self, request: Request) -> Choice:
@@ -91,8 +94,9 @@ class Tuner(PlanSource):
             return Choice(targeted, plan)
 
         known = self._known_plan(request, targeted)
+        size = targeted.costing.estimate(Plan()).working
         try:
-            probe = tune(targeted, prober, executable=True, known=known)
+            probe = tune(targeted, prober, executable=True, known=known, larger=self._next_larger(size))
         except DoesNotFitError as error:
             if error.least_bytes > last_resort or last_resort == budget:
                 raise
@@ -109,7 +113,11 @@ class Tuner(PlanSource):
         if self._times and not request.is_nested and peers.common(known is None):
             result = race(targeted, prober, probe, request.call.arrays)
             probe = result.probe
+        self._by_size[size] = probe
+        advice = self._on_donation(request, targeted, prober, probe)
         report = summarise(targeted, probe, prober, time.perf_counter() - start)
+        if advice:
+            report = dataclasses.replace(report, notes=(*report.notes, advice))
         for note in (*report.notes, *([result.note] if result and not result.seconds else [])):
             request.say_once(note)
         if result:
@@ -133,6 +141,19 @@ class Tuner(PlanSource):
 
     def _known_plan(self, request: Request, targeted: TargetedStep) -> Plan | None:
         return self._chosen.get(request.captured.fingerprint, request.likely)
+
+    def _next_larger(self, size: float) -> Probe | None:
+        """The choice for the nearest call that was no smaller. Plans to be timed are searched afresh."""
+        sizes = [other for other in self._by_size if other >= size]
+        return self._by_size[min(sizes)] if sizes and not self._times else None
+
+    def _on_donation(self, request: Request, targeted: TargetedStep, prober: Prober, probe: Probe) -> str:
+        """It is given once, and only where `donate` would have an effect."""
+        if request.is_nested or self._only_budget or self._has_advised:
+            return ""
+        advice = faster_by_donation(targeted, prober, probe, sorted(request.step.donated))
+        self._has_advised = bool(advice)
+        return advice
 
     def _budgets(self, targeted: TargetedStep) -> list[int]:
         """What the step should fit in, and what it may take rather than be refused."""

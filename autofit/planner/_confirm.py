@@ -9,6 +9,7 @@ import functools
 import math
 from collections.abc import Iterator
 
+from autofit._base.errors import AutofitError
 from autofit.planner import _cache
 from autofit.planner._calibration import ERRATIC, Calibration
 from autofit.planner._options import Option, Options
@@ -16,7 +17,7 @@ from autofit.planner._prober import Prober
 from autofit.planner._refusal import Refusal, least_probe
 from autofit.planner._results import Probe
 from autofit.planner._step import TargetedStep
-from autofit.rewrite import TECHNIQUES, Plan, Stage, in_use
+from autofit.rewrite import TECHNIQUES, Plan, Stage, in_use, placement_part
 
 # The price of a compile. Users count on two, so a third costs more. Where that is needed anyway, the
 # estimates are poor and the fit in hand may be far from the best, so later ones are at the usual price.
@@ -25,6 +26,8 @@ _PRICE, _THIRD_PRICE = 0.03, 0.08
 _FIRST_MISS, _MISS_IN_HAND, _LATE_MISS = 0.03, 0.005, 0.1
 # The options are extended in the room that a plan fits with these chances, in the same three cases.
 _EVEN, _LIKELY, _SAFE = 0.45, 0.65, 0.85
+# A smaller call of a step that has a plan is to take one compile, so it aims at this chance.
+_NEARLY_SURE = 0.9
 # A glance at the room for this chance shows whether a far faster plan is just out of reach.
 _LONG_SHOT = 0.2
 # After a miss, so do glances by the bare estimates, since a plan may fit where a leaner one did not.
@@ -41,24 +44,54 @@ _RIVALS = 2
 _NEAR_CAPACITY, _LEFT_BY_XLA = 0.5, 0.5
 
 
-def likeliest(step: TargetedStep, prober: Prober) -> Plan:
-    """The plan to use where the step cannot be compiled on its own."""
-    options, room = step.options(), prober.room(step, _SAFE)
+def likeliest(step: TargetedStep, prober: Prober, chance: float = _SAFE) -> Plan:
+    """The plan to use where the step cannot be compiled on its own, or is to be compiled only once."""
+    options, room = step.options(), prober.room(step, chance)
     base = options.base
     is_kept = step.settings.keeps_a_fit and base.working <= room(base.plan)
     return base.plan if is_kept else options.fastest(room).plan
 
 
-def tune(step: TargetedStep, prober: Prober, executable: bool, known: Plan | None = None) -> Probe:
+def _as_served(step: TargetedStep, prober: Prober, larger: Probe) -> Plan | None:
+    """If the plan that fitted a larger call serves this one too: that, or a faster one that is nearly sure.
+
+    A run with buckets of lengths waits for the compiles of each, and spends little of its time in any.
+    """
+    if placement_part(step.base) not in (Plan(), placement_part(larger.plan)):
+        return None
+    try:
+        again = Option.of(step.costing, step.adapted(larger.plan))
+    except AutofitError:  # A short last batch may not split as the others do.
+        return None
+    if again.bytes > larger.model_bytes or larger.peak_bytes > prober.budget:
+        return None
+    if step.settings.keeps_a_fit and again.plan == step.base:
+        return again.plan
+    sure = Option.of(step.costing, likeliest(step, prober, _NEARLY_SURE))
+    is_kept = step.settings.keeps_a_fit and sure.plan == step.base
+    fits = sure.working <= prober.room(step, _NEARLY_SURE)(sure.plan)
+    return sure.plan if fits and (is_kept or sure.price < again.price) else again.plan
+
+
+def tune(
+    step: TargetedStep,
+    prober: Prober,
+    executable: bool,
+    known: Plan | None = None,
+    larger: Probe | None = None,
+) -> Probe:
     """The probe of the chosen plan. With `executable`, `prober` holds its executable too.
 
-    `known` is a plan that fitted this very step before, and is taken if it still does.
+    `known` is a plan that fitted this very step before, and is taken if it still does. `larger` is the
+    choice for the same step on larger arguments.
     """
     if step.is_too_large(prober.budget):
         raise Refusal(step, prober)
     # A stored plan is only the first to be probed, so its key need not be complete.
     key = ("plan", *step.identity, prober.budget)
     stored = prober.peers.common(known.to_dict() if known else _cache.load(key))
+    if not stored and larger and (served := _as_served(step, prober, larger)):
+        stored = served.to_dict()
     if stored and (probe := prober.probe(step, Plan.from_dict(stored), fresh=executable)).fits:
         return probe
     while True:

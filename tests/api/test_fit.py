@@ -1,6 +1,7 @@
 """`fit_memory` as a user meets it: what it compiles, what it says, and what it does when memory runs out."""
 
 import copy
+import functools
 import inspect
 import json
 import logging
@@ -76,6 +77,37 @@ def test_it_passes_for_the_step():
 def test_with_jit_disabled_the_step_runs_as_python():
     with jax.disable_jit():
         assert autofit.fit_memory(jax.jit(lambda x: float(x.sum())))(jnp.ones(2)) == 2
+
+
+@pytest.mark.slow
+def test_a_shorter_bucket_takes_one_compile_and_a_plan_for_its_own_size():
+    fitted = autofit.fit_memory(jax.jit(sgd), TIGHT)
+    longest, *shorter = (fitted.tune(weights(), batch(16, length)) for length in (512, 112, 104, 240, 16))
+    assert [report.compiles for report in shorter] == [1, 1, 1, 1]
+    assert shorter[0].slowdown < longest.slowdown and shorter[-1].plan == Plan()
+
+
+def test_a_short_batch_that_the_last_plan_cannot_split_gets_another():
+    fitted = autofit.fit_memory(jax.jit(sgd), TIGHT)
+    assert fitted.tune(weights(), batch()).plan.microbatches > 1
+    assert fitted.tune(weights(), batch(1, 1)).plan == Plan()
+
+
+@pytest.mark.slow
+def test_it_says_which_argument_to_donate_for_a_faster_plan(said):
+    def train(params, x):
+        def loss(params):
+            return jnp.mean(functools.reduce(lambda h, w: jax.nn.gelu(h @ w), params, x) ** 2)
+
+        return jax.tree.map(jnp.subtract, params, jax.grad(loss)(params))
+
+    args = [jax.ShapeDtypeStruct((512, 512), jnp.float32)] * 6, jax.ShapeDtypeStruct((512, 512), jnp.float32)
+    kept = autofit.fit_memory(jax.jit(train), "17MiB").tune(*args)
+    assert any("pass donate=('params',)" in note for note in kept.notes)
+    donated = autofit.fit_memory(jax.jit(train), "17MiB", donate="params").tune(*args)
+    roomy = autofit.fit_memory(jax.jit(train), "1GiB").tune(*args)
+    assert donated.seconds < 0.95 * kept.seconds
+    assert roomy.plan == Plan() and said("pass donate=") == 1
 
 
 def test_each_shape_is_tuned_once_and_many_get_a_warning(said):

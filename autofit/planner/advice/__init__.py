@@ -5,4 +5,5 @@ A remedy is the same search under other settings. `_changes.py` makes each chang
 """
 
 from autofit.planner.advice._caller import KEYWORDS, Caller, Smaller
+from autofit.planner.advice._donation import faster_by_donation
 from autofit.planner.advice._message import advised

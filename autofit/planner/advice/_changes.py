@@ -4,28 +4,25 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from autofit import targets
 from autofit._base.errors import AutofitError
 from autofit._base.units import Budget, format_bytes, parse_budget, parse_reserve
-from autofit.capture import Captured, Lowering
-from autofit.graph import Role, successors
+from autofit.graph import Role
 from autofit.planner._largest import largest
 from autofit.planner._settings import PERMITS
 from autofit.planner._step import TargetedStep
 from autofit.planner.advice._caller import Caller, Smaller, keywords
+from autofit.planner.advice._donation import donating, donation_advice, held_twice
 from autofit.planner.advice._judge import Judge
 from autofit.planner.advice._what_if import WhatIf, rounded_up
-from autofit.rewrite import TECHNIQUES, Plan, Rewriter
+from autofit.rewrite import TECHNIQUES, Plan
 from autofit.rewrite.split import is_opaque
 
 Change = Callable[[WhatIf], Iterator[WhatIf]]
 
-# An argument is worth donating from this share of the results that have memory of their own.
-_WORTH_DONATING = 0.01
 # A budget is advised this far above what a plan takes.
 _BUDGET_MARGIN = 1.02
 # A device is larger from this factor. Cards that are sold with the same memory differ by a little.
@@ -57,14 +54,9 @@ class Changes:
         return [self.donation, self.more_host, self.independent_rows, self.no_accumulator, *allowing]
 
     def donation(self, now: WhatIf) -> Iterator[WhatIf]:
-        if "donate" in self.caller.keywords and (names := _held_twice(now.step)):
-            donate = tuple(map(_as_passed, dict.fromkeys([*self.caller.donated, *names])))
-            yield now.then(
-                f"The step holds {' and '.join(names)} twice, old and new. If you do not use the old again, "
-                f"pass {keywords(donate=donate)}.",
-                base=_donating(now.base, names),
-                settings={"donate": donate},
-            )
+        if "donate" in self.caller.keywords and (names := held_twice(now.step)):
+            sentence, donate = donation_advice(names, self.caller.donated)
+            yield now.then(sentence, base=donating(now.base, names), settings={"donate": donate})
 
     def more_host(self, now: WhatIf) -> Iterator[WhatIf]:
         if "host_budget" in self.caller.keywords and "offload" in now.step.costing.permissions:
@@ -113,7 +105,7 @@ class Changes:
         @functools.cache
         def at(value: int) -> WhatIf:
             sentence, settings = smaller.advice(value)
-            base = _donating(size.step_at(value), {*itertools.compress(captured.arguments, captured.donated)})
+            base = donating(size.step_at(value), {*itertools.compress(captured.arguments, captured.donated)})
             return now.then(sentence, base=base, settings=settings, sizes={size.name: value})
 
         def most_bytes(value: int) -> float:
@@ -207,48 +199,3 @@ class Changes:
 def accumulator(step: TargetedStep) -> frozenset[int]:
     """The positions of the inputs that hold it, if there is one."""
     return frozenset(i for i, name in enumerate(step.captured.names) if _ACCUMULATOR in name)
-
-
-def _donated(captured: Captured, names: Collection[str]) -> list[bool]:
-    """With those arguments donated too. What comes back unchanged is held once either way."""
-    unchanged, inputs = set(captured.unchanged.values()), enumerate(zip(captured.donated, captured.arguments))
-    return [already or (name in names and i not in unchanged) for i, (already, name) in inputs]
-
-
-def _donating(step: TargetedStep, names: Collection[str]) -> TargetedStep:
-    """Donation leaves the graph as it is, and so all that is known of it."""
-    captured, program = step.captured, step.lowering.rewriter.untouched
-    donated = _donated(captured, names)
-    lowering = Lowering(captured := dataclasses.replace(captured, donated=donated))
-    arguments = (argument._replace(donated=d) for argument, d in zip(program.arguments, donated))
-    lowering.rewriter = Rewriter(dataclasses.replace(program, arguments=tuple(arguments)))
-    return dataclasses.replace(step, captured=captured, lowering=lowering)
-
-
-def _held_twice(step: TargetedStep) -> list[str]:
-    """The arguments that training updates and the step returns whole, so the caller loses nothing."""
-    program, boundary = step.costing.program(Plan()), step.costing.boundary(Plan())
-    owners, returned = (
-        step.captured.arguments,
-        {*successors(program.graph), *step.captured.unchanged.values()},
-    )
-    inputs = list(enumerate(program.graph.inputs))
-    trained = {owners[i] for i, v in inputs if program.roles.of(v) in (Role.WEIGHT, Role.OPTIMIZER_STATE)}
-    state = trained - {owners[i] for i, v in inputs if i not in returned}
-
-    def unshared(names: list[str]) -> int:
-        pairs = zip(program.arguments, _donated(step.captured, names))
-        arguments = [argument._replace(donated=donated) for argument, donated in pairs]
-        return sum(map(step.costing.cost.size, boundary.unshared_outputs(arguments)))
-
-    chosen: list[str] = []
-    for name in (name for name in dict.fromkeys(owners) if name in state):
-        if unshared(chosen) - unshared([*chosen, name]) > _WORTH_DONATING * boundary.output_bytes:
-            chosen.append(name)
-    return chosen
-
-
-def _as_passed(argument: str) -> int | str:
-    """One of a step's `*args` has no name, and is donated by its position."""
-    match = re.fullmatch(r"args\[(\d+)\]", argument)
-    return int(match[1]) if match else argument
