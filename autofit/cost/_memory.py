@@ -72,12 +72,14 @@ def profile(
             if node.op not in LIGHT:
                 for v in reads:
                     first_stored_read.setdefault(v, i)
-    results = _results(graph, fusion, in_loop)
+    results, shifted = _results(graph, fusion, in_loop), _read_shifted(graph, fusion)
 
     spans = {v: [first_stored_read[v], last[v]] for v in copied if v in first_stored_read}
     inner = np.zeros(len(graph.nodes), np.int64)
     for i, node, reads in working:
         reusable = reads if node.op in _IN_PLACE else ()
+        if node.op in ELEMENTWISE and node in shifted:
+            reusable = tuple(r for r in reads if r not in shifted[node])
         if node.op not in LIGHT:
             inner[i] = max((inside.peak for inside in body_profiles(node, traits)), default=0)
         if node.op == "shard_map" and node.bodies:
@@ -112,6 +114,23 @@ def profile(
         changes[start] += size
         changes[end + 1] -= size
     return Profile(np.cumsum(changes[:-1]) + inner, inner, buffers)
+
+
+def _read_shifted(graph: Graph, fusion: Fusion) -> dict[Node, set[Var]]:
+    """The buffers that a node reads through a fused `pad`. XLA writes its result over none of them.
+
+    So a loss on `logits[:, :-1]` holds the logits beside their gradient.
+    """
+    found: dict[Node, set[Var]] = {}
+    behind: dict[Var, set[Var]] = {}
+    for node in graph.nodes:
+        if node.op == "pad":
+            found[node] = set(fusion.reads(node.inputs))
+        elif not behind.keys().isdisjoint(node.inputs):
+            found[node] = set().union(*(behind.get(v, ()) for v in node.inputs))
+        if node in found and node.op != BARRIER:
+            behind.update({v: found[node] for v in node.outputs if v not in fusion.buffers})
+    return found
 
 
 def _results(graph: Graph, fusion: Fusion, in_loop: bool) -> set[Var]:

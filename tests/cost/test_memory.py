@@ -65,3 +65,13 @@ def test_the_results_of_a_shard_map_take_no_memory_until_they_are_made():
 
     mesh, whole = jax.make_mesh((1,), ("d",), axis_types=(AxisType.Auto,)), PartitionSpec()
     assert peak(jax.shard_map(mesh=mesh, in_specs=whole, out_specs=whole)) == peak(lambda body: body)
+
+
+def test_a_result_is_not_written_over_a_buffer_that_it_reads_shifted():
+    def peak(between):
+        return cost.REFERENCE.profile(
+            graph.trace(lambda x, w: jnp.sin(between(x @ w)) @ w.T, floats(64, 8), floats(8, 256))
+        ).peak
+
+    size = 64 * 256 * 4
+    assert (peak(jnp.negative), peak(lambda h: jnp.pad(h[1:], ((0, 1), (0, 0))))) == (size, 2 * size)
