@@ -36,6 +36,7 @@ from bench import (
     sharding,
     step_time,
     vit_l16,
+    waiting,
 )
 from bench.compiling import HandCache
 from bench.results import Results, markdown
@@ -64,6 +65,7 @@ SECTIONS = {
     "attention": attention.run,
     "estimates": estimates.run,
     "search": search.run,
+    "waiting": waiting.run,
 }
 # These compile for no absent device, or only for those that a flag names. The rest need the GPU compiler.
 _WITHOUT_CUDA = {

@@ -52,8 +52,8 @@ def source_line(node: Node) -> str:
 
 
 def module_path(node: Node) -> str:
-    """The named scopes around `node`, such as "ViT/block_3/attention"."""
-    return "/".join(compat.scopes(node.source)) if node.source else ""
+    """The named scopes around `node`, such as "ViT/block_3/attention". An einsum's own is left out."""
+    return "/".join(name for name in compat.scopes(node.source) if "->" not in name) if node.source else ""
 
 
 def is_tiled(node: Node) -> bool:

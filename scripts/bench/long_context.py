@@ -21,9 +21,10 @@ from autofit import graph, planner, targets
 from autofit.cost import CostModel
 from bench import secant
 from bench.chunks import Chunks, in_chunks
-from bench.compiling import cold_plan_cache, tree_bytes
+from bench.compiling import tree_bytes
 from bench.results import GIB, Row
 from bench.settings import Settings, compiled_for
+from bench.tuning import plan_figures
 
 CONFIG = pathlib.Path(__file__).parents[2] / "configs" / "llama3_8b_lora.py"
 TABLE = "LoRA on one long sequence"
@@ -70,24 +71,11 @@ def run(settings: Settings) -> Iterator[Row]:
 
 def _fitted(model: Any, target: str, case: Case) -> dict[str, Any]:
     placement: Any = {"placement": "allow-offload", "host_budget": "1TiB"} if case.offloads else {}
-    try:
-        with cold_plan_cache():
-            if case.length is None:
-                report = autofit.search(model, target=target, maximize="length", **placement)
-            else:
-                args = _shapes(model, case.length, **({"mask": case.mask} if case.mask else {}))
-                report = autofit.fit_memory(target=target, **placement)(model.train_step).tune(*args)
-    except autofit.DoesNotFitError as error:
-        return {"tokens": case.length, "peak GiB": error.least_bytes / GIB, "fits": False}
-    return {
-        "tokens": case.length or report.maximized["length"],
-        "plan": report.plan.describe(),
-        "peak GiB": report.peak_bytes / GIB,
-        "fits": True,
-        "estimated s": report.seconds,
-        "host GiB": report.host_bytes / GIB,
-        "compiles": report.compiles,
-    }
+    if case.length is None:
+        return plan_figures(lambda: autofit.search(model, target=target, maximize="length", **placement))
+    args = _shapes(model, case.length, **({"mask": case.mask} if case.mask else {}))
+    fitted = autofit.fit_memory(target=target, **placement)(model.train_step)
+    return {"tokens": case.length} | plan_figures(lambda: fitted.tune(*args))
 
 
 def _shapes(model: Any, length: int, **options: str) -> Any:

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import optax
 
 import autofit
-from bench.compiling import cold_plan_cache
 from bench.long_context import load_model
-from bench.results import GIB, Row
+from bench.results import Row
 from bench.settings import Settings, compiled_for
 from bench.sharding import largest_collective
+from bench.tuning import plan_figures
 
 TABLE = "One long sequence on several cards"
 _SIZES_OF_70B = {"DEPTH": 80, "WIDTH": 8192, "HIDDEN": 28672, "QUERY_HEADS": 64}
@@ -51,19 +51,11 @@ def _fitted(target: str, case: Case) -> dict[str, Any]:
         {"placement": "allow-any", "host_budget": "2TiB"} if case.offloads else {"placement": "allow-shard"}
     )
     fitted = autofit.fit_memory(target=target, **allowed)(step)
-    try:
-        with cold_plan_cache():
-            report = fitted.tune(*args)
-    except autofit.DoesNotFitError as error:
-        return {"peak GiB": error.least_bytes / GIB, "fits": False}
+    figures = plan_figures(lambda: fitted.tune(*args))
+    if not figures["fits"]:
+        return figures
     size, arrays = largest_collective(fitted.lower(*args).compile().as_text())
-    return {
-        "plan": report.plan.describe(),
-        "peak GiB": report.peak_bytes / GIB,
-        "fits": True,
-        "estimated s": report.seconds,
-        "host GiB": report.host_bytes / GIB,
-        "compiles": report.compiles,
+    return figures | {
         "largest collective": arrays,
         "of a layer's input": size / (case.length * model.WIDTH * jnp.bfloat16.dtype.itemsize),
     }

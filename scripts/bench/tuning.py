@@ -9,7 +9,7 @@ import autofit
 from autofit import cost, graph, targets
 from bench.compiling import cold_plan_cache
 from bench.recipes import make_step
-from bench.results import Row
+from bench.results import GIB, Row
 from bench.workloads import Workload
 
 COMPILES = "Compiles"
@@ -31,6 +31,23 @@ def search_largest(
             precision=precision,
             max_slowdown=max_slowdown,
         )
+
+
+def plan_figures(tune: Callable[[], "autofit.Report"]) -> dict[str, Any]:
+    """What `tune` finds from an empty plan cache, or the least memory if it refuses."""
+    try:
+        with cold_plan_cache():
+            report = tune()
+    except autofit.DoesNotFitError as error:
+        return {"peak GiB": error.least_bytes / GIB, "fits": False}
+    return ({"tokens": report.maximized["length"]} if "length" in report.maximized else {}) | {
+        "plan": report.plan.describe(),
+        "peak GiB": report.peak_bytes / GIB,
+        "fits": True,
+        "estimated s": report.seconds,
+        "host GiB": report.host_bytes / GIB,
+        "compiles": report.compiles,
+    }
 
 
 def count_flops(step: Callable[..., Any], args: Any) -> float:

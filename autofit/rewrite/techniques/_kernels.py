@@ -77,6 +77,8 @@ class Kernels(Technique):
     def obstacle(self, estimator: Estimator) -> str:
         """What keeps even the most able of the target's kernels from the step's attention."""
         plan, names = Plan(bf16="bf16" in estimator.permissions), _for_target(estimator)
+        if names and all(why := [_why_not_on_target(name, estimator) for name in names]):
+            return why[0]  # No edit to the step would help.
         found = [
             list(filter(None, [*_refusals(n, plan, estimator), _why_not(n, plan, estimator)])) for n in names
         ]
@@ -117,18 +119,26 @@ def _usable(plan: Plan, estimator: Estimator) -> list[str]:
     return sorted(names, key=lambda name: estimator.estimate(_alone(plan, name)).seconds)
 
 
-def _why_not(name: str, plan: Plan, estimator: Estimator) -> str:
-    """Why the target cannot run what that kernel would fuse. An attached device is asked."""
+def _why_not_on_target(name: str, estimator: Estimator) -> str:
     kernel, target = KERNELS[name], estimator.target
     assert target is not None
     if name == _REFERENCE or kernel.platform != target.platform:
         return f"{target.name} cannot run attention in {kernel.title}"
     if why := kernel.why_missing():
         return f"Attention cannot run in {kernel.title}, because {why}"
+    if target.capability and target.capability not in kernel.capabilities:
+        return f"Attention is not fused, because {kernel.title} has no kernel for {target.name}"
+    return ""
+
+
+def _why_not(name: str, plan: Plan, estimator: Estimator) -> str:
+    """Why the target cannot run what that kernel would fuse. An attached device is asked."""
+    kernel, target = KERNELS[name], estimator.target
+    assert target is not None
+    if why := _why_not_on_target(name, estimator):
+        return why
     for node in attention.calls(estimator.program(_alone(plan, name)).graph):
-        if (capability := target.capability) and capability not in kernel.capabilities:
-            return f"Attention is not fused, because {kernel.title} has no kernel for {target.name}"
-        if why := kernel.why_not(attention.call_of(node.op, node.inputs, node.params), capability):
+        if why := kernel.why_not(attention.call_of(node.op, node.inputs, node.params), target.capability):
             return f"Attention is not fused, because {kernel.title} {why}"
         if target.attached and (why := attention.why_failed(node, target)):
             why = f"Attention in {kernel.title} failed its test on this {target.name}, and is not used: {why}"
