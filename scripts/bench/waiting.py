@@ -17,7 +17,6 @@ from bench.settings import Settings, run_here
 from bench.workloads import LARGE
 
 TABLE = "Time to tune"
-FIT, REFUSAL, UNROLLED = "a decoder that fits", "the same, refused", "Qwen3 8B at 32,768 tokens"
 
 
 class Case(NamedTuple):
@@ -63,9 +62,10 @@ def _iterations() -> Case:
 
 
 CASES: dict[str, Callable[[], Case]] = {
-    FIT: lambda: _decoder("4GiB"),
-    REFUSAL: lambda: _decoder("460MiB"),
-    UNROLLED: _qwen,
+    "a decoder with room": lambda: _decoder("4GiB"),
+    "the same, just fitting": lambda: _decoder("756MiB"),
+    "the same, refused": lambda: _decoder("460MiB"),
+    "Qwen3 8B at 32,768 tokens": _qwen,
     "64 unrolled scans": _scans,
     "60 iterations on shared weights": _iterations,
 }
