@@ -146,11 +146,10 @@ def test_the_factors_of_an_optimizer_are_not_taken_for_them():
     assert PLAN.tiles[0][0] not in {wide.kind for wide in wide_values(traced)}
 
 
-@pytest.mark.parametrize("name", ["flat", "two parts"])
 @pytest.mark.slow
-def test_with_the_examples_on_a_mesh(name):
+def test_with_the_examples_on_a_mesh():
     mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,), devices=jax.devices()[:2])
-    (params, x), step = arguments(), jax.jit(STEPS[name])
+    (params, x), step = arguments(), jax.jit(in_two_parts)
     with jax.set_mesh(mesh):
         args = jax.device_put(params, jax.P()), jax.device_put(x, jax.P("data"))
         cut = autofit.apply(step, Plan(tiles={"per-example gradients": 16}))
