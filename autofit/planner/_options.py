@@ -169,7 +169,7 @@ class _Walk:
             later, results = self._options.techniques[i + 1 :], dict[Option, Option]()
             if self._is_hopeless(parent, [technique, *later]):
                 break
-            for series in self._options.series(technique, parent):
+            for series in self._series(technique, parent):
                 self._along(parent, technique, series, later, results)
             self._helped.clear()
             results[parent] = self.completed(parent, later)
@@ -200,9 +200,13 @@ class _Walk:
             self._helped[technique] = self.rank(result) < self.rank(without())
         return min(without(), result, key=self.rank)
 
+    def _series(self, technique: Technique, parent: Option) -> list[Series]:
+        found = self._options.series(technique, parent)
+        return [s for s in found if s.most_room == math.inf or self._room(parent.plan) <= s.most_room]
+
     def _first_try(self, parent: Option, technique: Technique) -> Option | None:
         """The mildest setting that fits, in the likeliest series. None if it changes nothing."""
-        for series in self._options.series(technique, parent)[:1]:
+        for series in self._series(technique, parent)[:1]:
             child = self._options.extended(
                 parent, technique, series, self._mildest(parent, technique, series)
             )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import enum
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
@@ -42,11 +43,13 @@ class Series(NamedTuple):
         estimating the settings in turn.
       stride: How many places apart two settings are worth comparing. More than one says that the series is
         fine, and that each setting meets its aim if any leaner one would.
+      most_room: With more working memory than this to spare, what they save is not worth a search.
     """
 
     settings: Sequence[Mapping[str, Any]]
     aims: Sequence[float] = ()
     stride: int = 1
+    most_room: float = math.inf
 
 
 class Estimate(NamedTuple):

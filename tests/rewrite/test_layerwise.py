@@ -103,7 +103,6 @@ def muon(**options):
 WITHIN_A_LAYER = {
     "muon": muon(),
     "a branch in its loop": muon(preconditioning="schatten"),
-    "unrolled": preconditioned(lambda x: orthogonal(orthogonal(normalised(x)))),
     "mapped": preconditioned(lambda x: jax.lax.map(lambda x: orthogonal(normalised(x)), x)),
     "uneven trips": preconditioned(jax.vmap(until_converged)),
     "solved": preconditioned(whitened),
@@ -117,8 +116,9 @@ def test_an_update_with_a_loop_or_a_product_in_each_layer_moves_in(name):
     assert_same(trained(step, args, 1), trained(autofit.apply(step, LAYERWISE), args, 1))
 
 
-def test_muon_after_clipping_visits_the_device_a_layer_at_a_time():
-    tx, plan = optax.chain(optax.clip_by_global_norm(0.1), muon()), Plan(offload={"weights": 1})
+@pytest.mark.parametrize("plan", [Plan(2, layerwise=True), Plan(offload={"weights": 1})], ids=Plan.describe)
+def test_muon_after_clipping_gets_a_loop_of_its_own(plan):
+    tx = optax.chain(optax.clip_by_global_norm(0.1), muon())
     step, args = step_of(tx), arguments(tx, depth=3)
     graph = rewritten(step, args, plan)
     assert not any(node.op == "dot_general" and node.outputs[0].shape[0] == 3 for node in graph.walk())

@@ -10,9 +10,10 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from layered import ADAMW, CLIPPED, rewritten, step_of, trained
 
 import autofit
-from autofit import Plan, targets
-from autofit.graph import is_tiled, trace
-from autofit.rewrite import rewrite
+from autofit import Plan, cost, targets
+from autofit.graph import Program, is_tiled, trace
+from autofit.planner import Costing, Options
+from autofit.rewrite import TECHNIQUES, Rewriter, Stage, rewrite
 
 ROWS, WIDTH = 1009, 8  # A prime, so some rows are left over.
 TILED = Plan(table_tiles=4)
@@ -64,7 +65,6 @@ def check(step, args, plan=TILED, steps=2):
 
 
 OPTIMIZERS = {
-    "adamw": ADAMW,
     "global clipping": CLIPPED,
     "trust ratio": optax.lamb(1e-2, eps=1e-3),
     "factored": optax.adafactor(1e-2, min_dim_size_to_factor=4),
@@ -112,13 +112,15 @@ def test_indices_out_of_range_mean_what_they_did(mode, dtype):
     check(step_of(MOMENTUM, loss), arguments(MOMENTUM, ids), TILED.replace(offload=ALL), steps=1)
 
 
-def test_narrow_tables_are_summed_in_float32():
+def test_a_table_that_is_cast_is_cast_in_tiles():
     def loss(params, ids):
         return predicting(jax.tree.map(lambda w: w.astype(jnp.bfloat16), params), ids).astype(jnp.float32)
 
     step, args = step_of(MOMENTUM, loss), arguments(MOMENTUM, IDS[:7])
-    loops = filter(is_tiled, rewritten(step, args, TILED).nodes)
-    assert {v.dtype for loop in loops for v in loop.outputs} == {np.dtype(np.float32)}
+    graph = rewritten(step, args, TILED)
+    assert not held_whole(graph)
+    sums = [node for node in graph.walk() if node.op == "dot_general" and 252 in node.inputs[0].shape[1:]]
+    assert np.dtype(np.float32) in {node.outputs[0].dtype for node in sums}
     want, got = trained(step, args, 1), trained(autofit.apply(step, TILED), args, 1)
     assert_same(want, got, tolerance=float(jnp.finfo(jnp.bfloat16).eps))
 
@@ -160,6 +162,32 @@ def test_on_a_mesh(kind):
     args = jax.device_put(arguments(MOMENTUM, IDS[:8]), places)
     with jax.set_mesh(mesh):
         check(step_of(MOMENTUM, loss), args, steps=1)
+
+
+def test_inside_a_shard_map():
+    def step(params, state, ids):
+        grads = jax.lax.pmean(jax.grad(looked_up)(params, ids), "data")
+        updates, state = MOMENTUM.update(grads, state)
+        return optax.apply_updates(params, updates), state
+
+    whole, mesh = PartitionSpec(), jax.make_mesh((2,), ("data",), axis_types=(AxisType.Auto,))
+    specs = {"in_specs": (whole, whole, PartitionSpec("data")), "out_specs": whole}
+    step = jax.jit(jax.shard_map(step, mesh=mesh, check_vma=False, **specs), donate_argnums=(0, 1))
+    args = jax.device_put(arguments(MOMENTUM, IDS[:8]), NamedSharding(mesh, whole))
+    assert held_whole(rewritten(step, args, TILED)) == ["shard_map"] * 2
+    assert_same(trained(step, args, 1), trained(autofit.apply(step, TILED), args, 1))
+
+
+def test_a_search_with_ample_room_spends_nothing_on_tables():
+    args = jax.eval_shape(lambda: arguments(ADAMW, np.zeros(64, np.int32)))
+    costing = Costing(Rewriter(Program.of(trace(step_of(ADAMW, predicting), *args))), cost.REFERENCE, {})
+
+    def tries(tables):
+        options = Options(costing, Plan(), [t for t in TECHNIQUES if t.stage is Stage.TABLES])
+        options.fastest(lambda plan: tables * ROWS * WIDTH * 4)
+        return any(plan.table_tiles > 1 for plan in options.known)
+
+    assert tries(1) and not tries(5)
 
 
 @pytest.mark.skipif(

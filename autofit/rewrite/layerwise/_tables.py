@@ -91,9 +91,23 @@ def updated_in_tiles(program: Program, count: int) -> Graph:
     if updated is graph:
         return graph
     updated = with_transposes_folded(updated, {v.shape for v in sizes})
+    cast = {v: size for v, size in sizes.items() if _cast_matters(updated, v)}
+    updated = read_in_tiles(updated, cast, lambda *_: True)
     # To share a sum over an odd number of rows among its cores, a GPU pads a copy of the whole table.
     odd = {v: (axis, size) for v, (axis, size) in sizes.items() if v.shape[axis.dim] % _ALIGNED}
     return read_in_tiles(updated, odd, lambda *_: True, _sums_over_rows)
+
+
+def _cast_matters(graph: Graph, table: Var) -> bool:
+    """Whether a product needs the table in another type, and all else that it touches is smaller."""
+    data = flow(graph)
+    copies = data.downstream([table], lambda node: node.op in CHEAP)
+    casts = (v for v in copies if v.dtype != table.dtype and v.elements == table.elements)
+    return any(
+        node.op in kinds.PRODUCTS and all(u.bytes <= v.bytes for u in (*node.inputs, *node.outputs))
+        for v in casts
+        for node in data.readers.get(v, ())
+    )
 
 
 def _sums_over_rows(node: Node, slicing: Slicing) -> bool:

@@ -7,7 +7,8 @@ from collections.abc import Collection, Mapping
 from autofit.graph import Const, Graph, Program, Role, Var, is_on_host, is_read, remembered, roles, successors
 from autofit.graph.batch import batch_values
 from autofit.rewrite import layerwise
-from autofit.rewrite.offload._stream import Shape, by_array, streamed
+from autofit.rewrite.layerwise import Shape
+from autofit.rewrite.offload._stream import by_array, streamed
 from autofit.rewrite.offload._sums import with_sums_filled
 from autofit.rewrite.offload._types import enters, on_host
 from autofit.rewrite.offload._waiting import can_move, largest, waiting
@@ -44,7 +45,7 @@ def offloaded(program: Program, shares: Mapping[str, float], table_tiles: int) -
     graph = _with_own_results(graph, outputs)
     gradients = set(largest(_by_form(graph, found[GRADIENTS]), shares.get(GRADIENTS, 0)))
     shapes = [v.shape for i, v in enumerate(graph.inputs) if i in inputs or _form(v) in gradients]
-    stacks = list(filter(_layered(program.traced).__contains__, dict.fromkeys(shapes)))
+    stacks = list(filter(layerwise.layered(program.traced).__contains__, dict.fromkeys(shapes)))
 
     def boundary(graph: Graph) -> list[Var]:
         return [*(graph.inputs[i] for i in inputs), *(graph.outputs[o] for o in outputs)]
@@ -95,9 +96,3 @@ def _by_form(graph: Graph, sizes: Mapping[int, int]) -> Mapping[Shape, int]:
     for i, size in sizes.items():
         totals[_form(graph.inputs[i])] += size
     return totals
-
-
-def _layered(graph: Graph) -> set[Shape]:
-    """The shapes that a loop reads a layer at a time."""
-    loops = filter(layerwise.is_over_layers, graph.walk())
-    return {v.shape for loop in loops for v in loop.scan_inputs(loop.inputs)[2]}

@@ -7,11 +7,8 @@ norm, gets a loop over the layers of its own. The update of any other array is g
 from collections.abc import Collection
 
 from autofit.graph import Graph, Node, Var, closure, kinds, roles
-from autofit.graph.axes import Axis
 from autofit.rewrite import layerwise
-from autofit.rewrite.layerwise import LAYERS, new_loop
-
-Shape = tuple[int, ...]
+from autofit.rewrite.layerwise import LAYERS, Shape
 
 
 def streamed(graph: Graph, aliases: layerwise.Aliases, shapes: Collection[Shape]) -> Graph:
@@ -24,22 +21,9 @@ def streamed(graph: Graph, aliases: layerwise.Aliases, shapes: Collection[Shape]
             [*made, *(v for v in graph.inputs if v.shape in {u.shape for u in made})], LAYERS
         )
         found = [g for g in layerwise.finishing(graph, loop, seeds) if not set(made).isdisjoint(g.taken)]
-        graph = _joined(graph, loop, found, aliases)
-    for shape in shapes:
-        while found := layerwise.finishing(graph, new_loop(graph.nodes[-1], shape[0]), _stacks(graph, shape)):
-            graph = _joined(graph, new_loop(next(iter(found[0].slicings)), shape[0]), found[:1], aliases)
-    return graph
-
-
-def _stacks(graph: Graph, shape: Shape) -> dict[Var, Axis]:
-    stored = (v for node in graph.nodes if node.op not in kinds.LIGHT for v in node.outputs)
-    return {v: LAYERS for v in (*graph.inputs, *stored) if v.shape == shape}
-
-
-def _joined(graph: Graph, loop: Node, found: list[layerwise.Group], aliases: layerwise.Aliases) -> Graph:
-    if not found:
-        return graph
-    return layerwise.joined(graph, loop, found, layerwise.replacements(graph, loop, found, aliases))
+        if found:
+            graph = layerwise.joined(graph, loop, found, layerwise.replacements(graph, loop, found, aliases))
+    return layerwise.in_new_loops(graph, aliases, shapes)
 
 
 def by_array(graph: Graph) -> Graph:

@@ -7,7 +7,14 @@ from autofit.graph import Program
 from autofit.rewrite._in_place import overwrites_stacks
 from autofit.rewrite._plan import Plan
 from autofit.rewrite._technique import Estimator, Series, Stage, Technique, register
-from autofit.rewrite.layerwise import donations, fused, is_over_layers, why_not_fused, with_copies_by_layer
+from autofit.rewrite.layerwise import (
+    donations,
+    fused,
+    is_over_layers,
+    why_not_fused,
+    with_copies_by_layer,
+    with_products_by_layer,
+)
 from autofit.targets import Backend
 
 
@@ -20,7 +27,7 @@ class Layerwise(Technique):
     def apply(self, program: Program, plan: Plan) -> Program:
         graph, aliases = program.graph, donations(program)
         sunk = with_copies_by_layer(graph, {graph.inputs[i] for i in aliases.values()})
-        updating = fused(sunk, aliases)
+        updating = with_products_by_layer(fused(sunk, aliases), aliases)
         return program if updating is sunk else program.with_graph(updating)
 
     def describe(self, plan: Plan) -> str:

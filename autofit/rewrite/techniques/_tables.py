@@ -14,6 +14,8 @@ _TILES_HELD = 4
 # A table is worth the planner's time only if it is this share of the arguments and results on the device,
 # and the second share of the working memory, which later techniques may yet shrink.
 _SHARE_OF_FIXED, _SHARE_OF_WORKING = 0.05, 0.02
+# In a room of this many tables, one more is little help. Before a refusal it is still tried.
+_MOST_ROOM = 4
 
 
 @register
@@ -36,7 +38,7 @@ class Tables(Technique):
         if (size := max((v.bytes for v in tile_sizes(program, _COUNTS[0])), default=0)) < least:
             return []
         aims = [max(working - size, 0) + _TILES_HELD * size / count for count in _COUNTS]
-        return [Series([{"table_tiles": count} for count in _COUNTS], aims)]
+        return [Series([{"table_tiles": count} for count in _COUNTS], aims, most_room=_MOST_ROOM * size)]
 
     def why_idle(self, program: Program, estimator: Estimator) -> str:
         if not tables(program.traced):

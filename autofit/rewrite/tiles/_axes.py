@@ -11,6 +11,8 @@ from autofit.rewrite.split._sliceable import SlicedGraph, slice_graph
 from autofit.rewrite.tiles._find import WIDER, size
 from autofit.rewrite.tiles._positions import from_positions
 
+_NEARLY = 7 / 8
+
 
 class Way(NamedTuple):
     """One axis of a region's widest value.
@@ -57,7 +59,8 @@ def _leaves_whole(region: Graph, tiling: SlicedGraph) -> bool:
     whole = [v for node in region.nodes for v in node.outputs if not tiling.labels.of(v)]
     whole = [v for v in whole if v not in from_positions(region)]
     whole += [v for node in tiling.blockers for v in (*node.inputs, *node.outputs)]
-    return any(size(v) >= min(WIDER * edge, size(widest(region))) for v in whole)
+    # Shifted logits are a row short of the widest value, and no better to hold.
+    return any(size(v) >= min(WIDER * edge, _NEARLY * size(widest(region))) for v in whole)
 
 
 def _way(region: Graph, wide: Var, dim: int, labels: Labels) -> Way:
