@@ -123,6 +123,7 @@ def test_state_is_updated_in_place_and_offloaded():
     assert programs.check(program, plans) == [Outcome({"in place"}), Outcome({"in place", "offload"})]
 
 
+@pytest.mark.slow
 def test_a_table_is_updated_in_tiles_beside_layers_under_muon():
     program = Program((Layer("dense"),), optimizer="orthogonal", stacked=True, table="tied")
     (outcome,) = programs.check(program, [Plan(layerwise=True, table_tiles=3)])

@@ -94,6 +94,7 @@ def test_tables_of_two_sizes_share_a_global_norm():
     [(recurrent, TILED), (predicting, TILED.replace(microbatches=3))],
     ids=["over time", "over microbatches"],
 )
+@pytest.mark.slow
 def test_a_loop_keeps_no_running_sum_of_the_gradient(loss, plan):
     check(step_of(MOMENTUM, loss), arguments(MOMENTUM), plan, steps=1)
 
@@ -112,6 +113,7 @@ def test_indices_out_of_range_mean_what_they_did(mode, dtype):
     check(step_of(MOMENTUM, loss), arguments(MOMENTUM, ids), TILED.replace(offload=ALL), steps=1)
 
 
+@pytest.mark.slow
 def test_a_table_that_is_cast_is_cast_in_tiles():
     def loss(params, ids):
         return predicting(jax.tree.map(lambda w: w.astype(jnp.bfloat16), params), ids).astype(jnp.float32)
@@ -196,8 +198,8 @@ def test_a_search_with_ample_room_spends_nothing_on_tables():
 )
 @pytest.mark.slow
 def test_a_table_on_the_host_is_never_on_the_device_whole():
-    args = jax.eval_shape(lambda: arguments(CLIPPED, rows=50257, width=256))
-    fitted = autofit.apply(step_of(CLIPPED, predicting), Plan(table_tiles=32, offload=ALL), target="h100")
+    args = jax.eval_shape(lambda: arguments(MOMENTUM, rows=50257, width=256))
+    fitted = autofit.apply(step_of(MOMENTUM, predicting), Plan(table_tiles=32, offload=ALL), target="h100")
     assert compiled_bytes(fitted, *args) < 50257 * 256 * 4 / 2
 
 

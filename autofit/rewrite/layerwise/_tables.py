@@ -45,21 +45,23 @@ Wanted = Callable[[Node, Slicing], bool]
 @remembered
 def tables(graph: Graph) -> dict[int, int]:
     """For the position of each input that is a table, the dimension of its rows."""
-    data, role, found = flow(graph), roles(graph).of, dict[int, int]()
-    for i, v in enumerate(graph.inputs):
-        if v.is_float and v.shape and role(v) is not Role.OPTIMIZER_STATE:
-            copies = data.downstream([v], lambda n, v=v: n.op in CHEAP and n.outputs[0].shape == v.shape)
-            gathers = (n for u in copies for n in data.readers.get(u, ()) if n.op == "gather")
-            dim = _longest(v)
-            if any(node.inputs[0].shape == v.shape and is_indexed(node, Axis(dim)) for node in gathers):
-                found[i] = dim
-    embeddings = {(graph.inputs[i].shape[dim], graph.inputs[i].elements) for i, dim in found.items()}
-    for i, v in enumerate(graph.inputs):
-        if v.is_float and len(v.shape) == 2 and role(v) is not Role.OPTIMIZER_STATE:
-            is_long = role(v) is Role.WEIGHT and max(v.shape) >= _LONG * min(v.shape)
-            if is_long or (max(v.shape), v.elements) in embeddings:
-                found[i] = _longest(v)
+    role = roles(graph).of
+    arrays = {i: v for i, v in enumerate(graph.inputs) if v.is_float and v.shape}
+    arrays = {i: v for i, v in arrays.items() if role(v) is not Role.OPTIMIZER_STATE}
+    found = {i: _longest(v) for i, v in arrays.items() if _is_looked_up(graph, v)}
+    embeddings = {(arrays[i].shape[dim], arrays[i].elements) for i, dim in found.items()}
+    for i, v in arrays.items():
+        is_long = role(v) is Role.WEIGHT and max(v.shape) >= _LONG * min(v.shape)
+        if len(v.shape) == 2 and (is_long or (max(v.shape), v.elements) in embeddings):
+            found[i] = _longest(v)
     return found
+
+
+def _is_looked_up(graph: Graph, v: Var) -> bool:
+    data = flow(graph)
+    copies = data.downstream([v], lambda node: node.op in CHEAP and node.outputs[0].shape == v.shape)
+    gathers = (node for u in copies for node in data.readers.get(u, ()) if node.op == "gather")
+    return any(node.inputs[0].shape == v.shape and is_indexed(node, Axis(_longest(v))) for node in gathers)
 
 
 def _longest(v: Var) -> int:

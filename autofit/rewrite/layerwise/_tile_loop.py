@@ -53,7 +53,7 @@ class Places(NamedTuple):
 
 def in_tiles(graph: Graph, group: Group, rows: int, size: int, places: Places, at: int) -> Graph:
     """`graph`, with `group` in a loop over tiles of `size` rows, no sooner than position `at`."""
-    last = next(reversed(group.slicings))
+    last = list(group.slicings)[-1]
     sums = {node.outputs[0]: node for node, slicing in group.slicings.items() if slicing.reduce}
     old = {v: places.taken[v] for v in group.given if v in places.taken and places.taken[v].aval == v.aval}
     nodes, ends = list[Node](), dict[Var, Var]()
@@ -98,7 +98,7 @@ class _Tile:
     """The body for tiles of one size. `so_far` has each result as the loop begins, and `old` what it was."""
 
     def __init__(self, group: Group, rows: Rows, so_far: Mapping[Var, Var], old: Mapping[Var, Var]) -> None:
-        self.rows, self.so_far, self.last = rows, so_far, next(reversed(group.slicings))
+        self.rows, self.so_far, self.last = rows, so_far, list(group.slicings)[-1]
         self.carry = {v: start.like() for v, start in so_far.items()}
         self.start, self.nodes = Var(jax.core.ShapedArray((), np.int32)), list[Node]()
         self.wholes: dict[Var, Var] = {}
