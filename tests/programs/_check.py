@@ -77,7 +77,7 @@ def check(program: Program, plans: list[autofit.Plan]) -> list[Outcome]:
             got = _observe(applied, log, program, seed)
             excuses |= judge(program, plan, got, functools.partial(_observe, untouched, log, program, seed))
         if plan.bf16 and program.names().isdisjoint(ROUNDED_TO) and not _has_bf16_metric(program):
-            _jaxprs.assert_only_storage_is_narrow(rewritten)
+            _jaxprs.assert_only_storage_is_narrow(rewritten, plan.slabs > 1)
         rest = plan.replace(remat=None)
         if rest == autofit.Plan():
             without_remat = original

@@ -135,9 +135,10 @@ def assert_no_sum_is_narrower(untouched, rewritten):
     assert not added, f"The plan adds up in {added.pop()}, and the untouched step does not."
 
 
-def assert_only_storage_is_narrow(jaxpr):
-    """For a bf16 plan on a float32 step."""
-    for eqn in (eqn for eqn, _ in _arithmetic(jaxpr) if eqn.primitive.name not in (FORWARD, BACKWARD)):
+def assert_only_storage_is_narrow(jaxpr, has_slabs):
+    """For a bf16 plan on a float32 step. A slab's rows are padded and masked as they are stored."""
+    exempt = (FORWARD, BACKWARD, *(("pad", "select_n") if has_slabs else ()))
+    for eqn in (eqn for eqn, _ in _arithmetic(jaxpr) if eqn.primitive.name not in exempt):
         assert not any(map(_is_bf16, eqn.outvars)), f"{eqn.primitive} computes in bf16."
         if eqn.primitive.name in _PRODUCTS and eqn.params["precision"] is not None:
             assert not any(map(_is_bf16, eqn.invars)), "A product with its own precision has bf16 operands."

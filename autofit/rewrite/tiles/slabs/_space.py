@@ -8,6 +8,7 @@ import math
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from fractions import Fraction
+from typing import NamedTuple
 
 import jax
 from jax import lax
@@ -23,6 +24,8 @@ from autofit.rewrite.tiles._regions import without_barriers
 _ON_SLABS = kinds.LIGHT | kinds.PRODUCTS | {*STENCILS, "scatter-add", "cumsum", "reduce_precision"}
 # However thin its slabs, a loop holds about this many rows of the widest volume: a few values, with halos.
 _LEAST_ROWS = 32
+# Unpadded convolutions leave a volume with at least this share of its rows, and a stride does not.
+_SAME_RESOLUTION = 0.75
 # Rows are numbered in 32 bits, and so are those beyond the ends.
 _MOST_ROWS = 2**29
 
@@ -48,11 +51,12 @@ def space_of(graph: Graph, tile: int) -> "Space | None":
     graph = graph.with_nodes(new for node in graph.nodes for new in _as_slices(node, tile))
     held = {v for node in graph.nodes for v in node.outputs if size(v) > tile}.difference(graph.outputs)
     graph = without_barriers(graph, held)
-    seeds = sorted(filter(spatial_dims, graph.nodes), key=lambda node: -size(node.outputs[0]))
+    seeds = [n for n in graph.nodes if spatial_dims(n) and max(size(n.inputs[0]), size(n.outputs[0])) > tile]
+    seeds.sort(key=lambda node: -size(node.outputs[0]))
     widest = seeds[0].outputs[0]
 
     def least_bytes(space: Space, dim: int) -> float:
-        stored = sum(v.bytes for v in space.large if v in space.stored or v not in space.makers)
+        stored = sum(v.bytes for v in space.volumes if v in space.stored or v not in space.makers)
         return stored + widest.bytes * _LEAST_ROWS / widest.shape[dim]
 
     spaces = {Space(graph, tile, seeds, i): dim for i, dim in enumerate(spatial_dims(seeds[0]))}
@@ -88,10 +92,16 @@ def _can_cut(node: Node, found: Stencil) -> bool:
     return not is_empty and (found.slicing.reduce != "sum" or can_be_summed(node.outputs[0]))
 
 
+class _Way(NamedTuple):
+    stencil: Stencil
+    pitch: Fraction
+
+
 class Space:
-    """Axis number `choice` of each of the `seeds`, followed through the values of over `tile` elements.
+    """Axis number `choice` of each of the `seeds`, followed through the graph's volumes.
 
     Attributes:
+      volumes: The values of over `tile` elements, and narrower ones of their resolution, such as the logits.
       stencils: The nodes that run on slabs, in order.
       makers: Those, by their results.
       pitch: How far each one's rows move on from slab to slab, in proportion.
@@ -104,19 +114,14 @@ class Space:
 
     def __init__(self, graph: Graph, tile: int, seeds: Sequence[Node], choice: int) -> None:
         self.graph, self.tile, self.readers = graph, tile, graph.consumers()
-        values = (*graph.inputs, *(v for node in graph.nodes for v in node.outputs))
-        self.large = {v for v in values if size(v) > tile}
-        tied = [
-            t for t in ties(graph).values() if not self.large.isdisjoint((*t.values, *t.decision.outputs))
-        ]
-        self.large.update(*(tie.values for tie in tied))
-        self.inside_ties = {v for tie in tied for v in tie.values - tie.sources}
+        self.inside_ties = {v for tie in ties(graph).values() for v in tie.values - tie.sources}
+        starts = {seed: spatial_dims(seed)[: choice + 1][-1] for seed in seeds}
         spanning = spanning_ties(graph)
         whole = {n for n in graph.nodes if not spanning.isdisjoint((*n.inputs, *n.outputs))}
         while True:
-            self._follow(seeds, choice, whole)
+            self._follow(starts, whole)
             self.stored = {v for v in self.makers if self._must_be_stored(v)}
-            broken = [tie for tie in tied if not self._is_within_a_slab(tie.values - tie.sources)]
+            broken = [t for t in ties(graph).values() if not self._is_within_a_slab(t.values - t.sources)]
             parts = {node for tie in broken for node in (*(tie.between or ()), tie.decision)}
             if parts.isdisjoint(self.stencils):
                 break
@@ -128,11 +133,12 @@ class Space:
     def _is_within_a_slab(self, values: Collection[Var]) -> bool:
         return all(v in self.makers and v not in self.stored for v in values)
 
-    def _follow(self, seeds: Sequence[Node], choice: int, whole: Collection[Node]) -> None:
-        makers, found = self.graph.producers(), dict[Node, Stencil]()
-        pitches: dict[Node, Fraction] = {}
-        sums: dict[Node, tuple[Stencil, Fraction]] = {}
+    def _follow(self, starts: Mapping[Node, int], whole: Collection[Node]) -> None:
+        """The first way in which a node is reached is the one in which it runs."""
+        makers, found, sums = self.graph.producers(), dict[Node, _Way](), dict[Node, _Way]()
         pending, seen = deque[tuple[Var, Axis, Fraction]](), set[Var]()
+        lengths = (n.outputs[0].shape[dim] for n, dim in starts.items() if size(n.outputs[0]) > self.tile)
+        fewest_rows = _SAME_RESOLUTION * min(lengths)
 
         def visit(node: Node, v: Var, axis: Axis, pitch: Fraction) -> None:
             if node in found or node in whole or len(node.outputs) > 1 or not _can_run(node):
@@ -144,35 +150,33 @@ class Space:
                 pitch *= Fraction(reach.dilation, reach.stride)
             if way.slicing.reduce and node.op not in STENCILS:
                 # A resize is a sum over its operand's rows too, but is better cut along its result's.
-                sums.setdefault(node, (way, pitch))
+                if size(node.outputs[0]) < size(v) or node.op != "dot_general":
+                    sums.setdefault(node, _Way(way, pitch))
                 return
-            found[node], pitches[node] = way, pitch
+            found[node] = _Way(way, pitch)
             axes, reaches = (*way.slicing.inputs, *way.slicing.outputs), (*way.reaches, Reach())
             for u, along, reach in zip((*node.inputs, *node.outputs), axes, reaches):
-                if along and u in self.large:
+                if along and (size(u) > self.tile or along.rows(u) >= fewest_rows or u in self.inside_ties):
                     pending.append((u, along, pitch * reach.stride / reach.dilation))
 
-        for seed in seeds:
-            (out,), dims = seed.outputs, spatial_dims(seed)
-            if not self.large.isdisjoint((*seed.inputs[:1], out)):
-                dim = dims[min(choice, len(dims) - 1)]
-                visit(seed, out, Axis(dim), Fraction(out.shape[dim]))
+        for seed, dim in starts.items():
+            (out,) = seed.outputs
+            visit(seed, out, Axis(dim), Fraction(out.shape[dim]))
             while pending:
                 v, axis, pitch = pending.popleft()
                 if v not in seen:
                     seen.add(v)
                     for node in filter(None, (makers.get(v), *self.readers[v])):
                         visit(node, v, axis, pitch)
-        for node, (way, pitch) in sums.items():
-            if node not in found and size(node.outputs[0]) < max(map(size, node.inputs)):
-                found[node], pitches[node] = way, pitch
-        self.stencils = {node: found[node] for node in self.graph.nodes if node in found}
+        found = sums | found
+        self.volumes = seen.union(v for v in (*self.graph.inputs, *makers) if size(v) > self.tile)
+        self.stencils = {node: found[node].stencil for node in self.graph.nodes if node in found}
         self.makers = {node.outputs[0]: node for node in self.stencils}
-        self._count_pitches(pitches)
+        self._count_pitches({node: way.pitch for node, way in found.items()})
         self.free: set[Var] = set()
         for v, node in self.makers.items():
             is_spread = node.op in kinds.FUSIBLE | kinds.VIEWS and v not in self.inside_ties
-            if is_spread and all(u in self.free or u not in self.large for u in node.inputs):
+            if is_spread and all(u in self.free or u not in self.volumes for u in node.inputs):
                 self.free.add(v)
 
     def _count_pitches(self, pitches: Mapping[Node, Fraction]) -> None:
@@ -187,7 +191,7 @@ class Space:
 
     def _must_be_stored(self, v: Var) -> bool:
         maker = self.makers[v]
-        if v not in self.large or self.stencils[maker].slicing.reduce or v in single_copies(self.graph):
+        if v not in self.volumes or self.stencils[maker].slicing.reduce or v in single_copies(self.graph):
             return True
         readers = self.readers[v]
         if v not in self.free and (v in self.graph.outputs or any(n not in self.stencils for n in readers)):
@@ -207,9 +211,7 @@ class Space:
         cut = [(v, a, r) for v, a, r in zip(node.inputs, way.slicing.inputs, way.reaches) if a]
         if not cut:
             return 0
-        v, axis, reach = max(
-            cut, key=lambda use: (use[0] in self.makers and use[0] not in self.free, size(use[0]))
-        )
+        v, axis, reach = max(cut, key=lambda use: (use[0] not in self.free, size(use[0])))
         place = float(self.shift[self.makers[v]] * reach.dilation if v in self.makers else 0)
         if way.length * reach.stride != axis.rows(v) * reach.dilation:
             place += reach.low - (reach.span - reach.stride + reach.dilation - 1) / 2

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from autofit.cost import REFERENCE, node_flops
 from autofit.graph import Graph, Node, kinds, remembered
+from autofit.rewrite._broadcasts import sink_broadcasts
+from autofit.rewrite.remat import recompute_bodies
 from autofit.rewrite.tiles._find import SMALLEST, size
 from autofit.rewrite.tiles._regions import in_order
 from autofit.rewrite.tiles.slabs._run import as_loop
@@ -21,6 +23,8 @@ _LEAST_CONVOLVED = 1 / 16
 _COUNTS, _GAIN = (8, 16, 32, 64, 128, 256), 0.1
 # An option must take under this share of the memory of every faster one.
 _LEANER = 0.95
+# Thinner slabs mean more and smaller kernels. Twice as many must save 3.5% of the work: this power of 2.
+_THINNER = 0.05
 
 
 class SlabOption(NamedTuple):
@@ -77,25 +81,47 @@ def _loop(graph: Graph, sweep: Sweep) -> list[Node]:
     return as_loop(sweep)
 
 
+@remembered
+def _prepared(graph: Graph, tile: int) -> Graph:
+    """`graph`, where a backward loop makes again the volumes that its forward loop would stack for it."""
+    bodies = (body for node in graph.nodes for body in node.bodies if _widest(body) > tile)
+    if repeated := {node for body in bodies for node in body.nodes}:
+        graph = recompute_bodies(
+            graph, REFERENCE, lambda problem, nodes: problem.closure(lambda n: nodes[n] in repeated)
+        )
+    return graph.with_nodes(node.map_bodies(lambda body: _prepared(body, tile)) for node in graph.nodes)
+
+
+def _peak(graph: Graph) -> int:
+    return REFERENCE.profile(graph).peak
+
+
+def _holder(graph: Graph, tile: int) -> Graph | None:
+    """The graph or body with volumes that takes the most memory. A plan's share is of that."""
+    graphs = (graph, *(body for node in graph.walk() for body in node.bodies))
+    return max((each for each in graphs if space_of(each, tile)), key=_peak, default=None)
+
+
 def in_slabs(graph: Graph, count: int, share: float) -> Graph:
     """`graph` with its widest volume in `count` slabs, and within about that `share` of its memory."""
-    return _in_slabs(graph, math.ceil(_widest(graph) / count), share)
+    tile = math.ceil(_widest(graph) / count)
+    ready = _prepared(sink_broadcasts(graph), tile)
+    holder = _holder(ready, tile)
+    return _in_slabs(ready, tile, share * _peak(holder)) if holder else graph
 
 
-def _in_slabs(graph: Graph, tile: int, share: float) -> Graph:
+def _in_slabs(graph: Graph, tile: int, limit: float) -> Graph:
     def if_leaner(body: Graph) -> Graph:
-        """A body that hands all its volumes on, as residuals, has nothing to gain."""
-        return min(body, _in_slabs(body, tile, share), key=lambda each: REFERENCE.profile(each).peak)
+        """A body that hands all its volumes on has nothing to gain."""
+        return min(body, _in_slabs(body, tile, limit), key=_peak)
 
+    loops: dict[Node, list[Node]] = {}
     if scheduler := _scheduler(graph, tile):
-        sweeps = scheduler.within(share * REFERENCE.profile(graph).peak).sweeps
-        loops = {end: list[Node]() for sweep in sweeps for end in sweep.ends}
-        loops.update((sweep.ends[0], _loop(graph, sweep)) for sweep in sweeps)
-    else:
-        loops = {}
-    source = scheduler.space.graph if scheduler else graph
-    nodes = [new for node in source.nodes for new in loops.get(node, [node.map_bodies(if_leaner)])]
-    return in_order(source.replace(nodes=nodes)) if loops else graph.with_nodes(nodes)
+        for sweep in scheduler.within(limit).sweeps:
+            loops.update({**dict.fromkeys(sweep.ends, []), sweep.ends[0]: _loop(graph, sweep)})
+        graph = scheduler.space.graph
+    nodes = [new for node in graph.nodes for new in loops.get(node, [node.map_bodies(if_leaner)])]
+    return in_order(graph.replace(nodes=nodes)) if loops else graph.with_nodes(nodes)
 
 
 @remembered
@@ -103,27 +129,22 @@ def slab_options(graph: Graph) -> list[SlabOption]:
     """Ever leaner settings, each the least work for its memory."""
     found: list[SlabOption] = []
     for count in _COUNTS:
-        tile = math.ceil(_widest(graph) / count)
-        holders = [each for each in _graphs(graph) if space_of(each, tile)]
-        holder = max(holders, key=lambda each: REFERENCE.profile(each).peak, default=None)
-        if holder is None or (scheduler := _scheduler(holder, tile)) is None:
-            continue
-        untouched = max(REFERENCE.profile(holder).peak, 1)
         least = min((option.peak for option in found), default=math.inf)
-        found += [
-            SlabOption(count, math.ceil(1000 * each.peak / untouched) / 1000, each.peak, each.work)
-            for each in scheduler.front
-            if each.peak < _LEANER * untouched
-        ]
-        if scheduler.front[-1].peak > (1 - _GAIN) * least:
+        found += (added := list(_options(graph, count)))
+        if added and added[-1].peak > (1 - _GAIN) * least:
             break
     front: list[SlabOption] = []
-    for option in sorted(found, key=lambda option: (option.work, option.peak)):
-        if not front or option.peak < _LEANER * front[-1].peak:
+    for option in sorted(found, key=lambda option: option.work * option.slabs**_THINNER):
+        if option.peak < _LEANER * (front[-1].peak if front else _peak(graph)):
             front.append(option)
     return front
 
 
-def _graphs(graph: Graph) -> Iterator[Graph]:
-    yield graph
-    yield from (body for node in graph.walk() for body in node.bodies)
+def _options(graph: Graph, count: int) -> Iterator[SlabOption]:
+    tile = math.ceil(_widest(graph) / count)
+    ready = _prepared(sink_broadcasts(graph), tile)
+    if (holder := _holder(ready, tile)) and (scheduler := _scheduler(holder, tile)):
+        for schedule in scheduler.front:
+            share = math.ceil(1000 * schedule.peak / max(_peak(holder), 1)) / 1000
+            around = max(_peak(ready) - _peak(holder), 0)
+            yield SlabOption(count, min(share, 1.0), around + schedule.peak, schedule.work)
