@@ -36,6 +36,7 @@ from bench import (
     sharding,
     step_time,
     vit_l16,
+    volumes,
     waiting,
 )
 from bench.compiling import HandCache
@@ -56,6 +57,7 @@ SECTIONS = {
     "large-models": large_models.run,
     "offloading": large_models.run_offloading,
     "natural-gradient": natural_gradient.run,
+    "volumes": volumes.run,
     "scaling": scaling.run,
     "overhead": overhead.run,
     "accumulation": accumulation.run,

@@ -71,6 +71,28 @@ def test_less_memory_costs_more_convolutions():
     assert cost.flops(roomy) < 1.2 * cost.flops(before) < cost.flops(lean)
 
 
+def test_a_statistic_of_the_channels_ends_no_loop():
+    def step(w, x):
+        return conv(jax.nn.standardize(conv(jax.nn.softmax(conv(x, w)), w)), w).sum()
+
+    assert (
+        count(rewrite(graph.trace(jax.grad(step), normal(37), normal(4096, 32)), Plan(slabs=8)), "scan") == 1
+    )
+
+
+def test_a_rollout_stacks_no_volume_but_its_state():
+    def loss(w, x):
+        def advance(u, _):
+            wide = jnp.tanh(LAYERS["periodic"](jnp.tile(u, 8), w))
+            return u + conv(wide, w)[:, :1] / 4, None
+
+        return (jax.lax.scan(advance, x, length=3)[0] ** 2).mean()
+
+    _, after = checked(jax.grad(loss), (normal(37), normal(256, 1)), Plan(slabs=8))
+    assert max(v.elements for node in after.nodes for v in node.outputs) == 3 * 256
+    assert not any("conv_general_dilated" in whole(body) for node in after.nodes for body in node.bodies)
+
+
 def test_a_callback_between_loops_fires_once_on_the_whole_volume():
     seen = []
 
@@ -118,12 +140,10 @@ def test_each_example_of_a_batch_is_in_slabs(way):
 class UNet(nn.Module):
     @nn.compact
     def __call__(self, x):
-        def layer(x):
-            return nn.silu(nn.GroupNorm(2)(nn.Conv(8, (3, 3))(x)))
-
-        skip = layer(layer(x))
-        up = nn.ConvTranspose(8, (2, 2), (2, 2))(layer(nn.avg_pool(skip, (2, 2), (2, 2))))
-        return nn.Conv(1, (1, 1))(layer(jnp.concatenate([skip, up], -1)))
+        skip = nn.silu(nn.Conv(8, (3, 3))(x))
+        up = nn.ConvTranspose(8, (2, 2), (2, 2))(nn.avg_pool(skip, (2, 2), (2, 2)))
+        x = nn.Conv(8, (3, 3))(jnp.concatenate([skip, up], -1))
+        return nn.Conv(1, (1, 1))(nn.silu(nn.GroupNorm(2)(x)))
 
 
 def unet(batch, height):

@@ -42,10 +42,9 @@ def as_loop(sweep: Sweep) -> list[Node]:
 
 
 def _scan(sweep: Sweep, stored: Env) -> list[Any]:
-    def blank(node: Node) -> Any:
+    def fill(node: Node) -> Any:
         (v,), kind = node.outputs, sweep.space.stencils[node].slicing.reduce
-        dtype = WIDE if is_widened(kind, v.dtype) else v.dtype
-        return lax.full(v.shape, identity(kind, dtype) if kind else 0, dtype)
+        return identity(kind or "sum", WIDE if is_widened(kind, v.dtype) else v.dtype)
 
     def add_slab(totals: list[Any], number: Any) -> tuple[list[Any], None]:
         slab, env, sums = _OneSlab(sweep, stored, number), Env(), dict(zip(sweep.ends, totals))
@@ -57,8 +56,14 @@ def _scan(sweep: Sweep, stored: Env) -> list[Any]:
         return list(sums.values()), None
 
     with sweep.ends[0].context.manager:
+        fills = list(map(fill, sweep.ends))
+        if any(node.outputs[0] in sweep.space.volumes for node in sweep.ends):
+            # XLA would make one volume of zeros for all loops, hold it throughout, and copy it for each.
+            fills, operands = lax.optimization_barrier((fills, list(stored.values())))
+            stored = dict(zip(stored, operands))
+        totals = [lax.broadcast(x, node.outputs[0].shape) for node, x in zip(sweep.ends, fills)]
         numbers = lax.iota(np.int32, len(sweep.slabs)) + np.int32(sweep.slabs.start)
-        totals, _ = lax.scan(add_slab, [blank(node) for node in sweep.ends], numbers)
+        totals, _ = lax.scan(add_slab, totals, numbers)
         return [lax.convert_element_type(x, node.outputs[0].dtype) for node, x in zip(sweep.ends, totals)]
 
 

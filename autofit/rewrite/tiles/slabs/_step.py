@@ -118,7 +118,8 @@ def _in_slabs(graph: Graph, tile: int, limit: float) -> Graph:
     loops: dict[Node, list[Node]] = {}
     if scheduler := _scheduler(graph, tile):
         for sweep in scheduler.within(limit).sweeps:
-            loops.update({**dict.fromkeys(sweep.ends, []), sweep.ends[0]: _loop(graph, sweep)})
+            loops.update((end, []) for end in sweep.ends)
+            loops[sweep.ends[0]] = _loop(graph, sweep)
         graph = scheduler.space.graph
     nodes = [new for node in graph.nodes for new in loops.get(node, [node.map_bodies(if_leaner)])]
     return in_order(graph.replace(nodes=nodes)) if loops else graph.with_nodes(nodes)
