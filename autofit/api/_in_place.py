@@ -111,7 +111,8 @@ class State:
 
         make.__name__ = self._name
         places = {leaf.path: _on_device(leaf.sharding) for leaf in leaves}
-        wrapper = Wrapper(jax.jit(make, out_shardings=places), Tuner(settings, only_budget=True))
+        tuner = Tuner(settings, only_budget=True)
+        wrapper = Wrapper(jax.jit(make, out_shardings=places), tuner, is_initialiser=True)
         wrapper.tune(self._arguments, 0)
         return Part(leaves, wrapper, rows)
 

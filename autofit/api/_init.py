@@ -61,4 +61,4 @@ def init(
             result = abstract_arguments(lambda: initialiser(nnx.clone(traced)))
         if any(map(compat.is_nnx_node, jax.tree.leaves(result, is_leaf=compat.is_nnx_node))):
             step = nnx.jit(initialiser)  # A module that is returned keeps its shared parts shared.
-    return Wrapper(step, Tuner(settings, only_budget=True), called_once=True)(traced)
+    return Wrapper(step, Tuner(settings, only_budget=True), is_initialiser=True)(traced)

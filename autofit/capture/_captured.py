@@ -124,7 +124,8 @@ def from_trace(step: Step, call: Call, traced: Trace) -> Captured:
     donated = [given or argument in step.donated for given, (argument, _) in zip(options.donated, leaves)]
     places = [given or spec.sharding for given, spec in zip(in_formats, specs)]
     graph, whole = options.graph, core.jaxpr_as_fun(closed)
-    if unchanged := unchanged_results(graph, donated, places, options.out_formats):
+    unchanged = {} if step.is_initialiser else unchanged_results(graph, donated, places, options.out_formats)
+    if unchanged:
         graph = graph.replace(outputs=computed(graph.outputs, unchanged))
     dropped = [not (read or options.keep_unused) for read in is_read(prune(graph))]
     return Captured(

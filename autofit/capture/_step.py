@@ -46,13 +46,14 @@ class Step:
 
     Attributes:
       bare: For a bare step that is to be called more than once, what stands in for its Python code.
+      is_initialiser: It is called once, and each of its results gets memory of its own, to be donated later.
     """
 
-    def __init__(self, fn: Any, donate: Any = None, called_once: bool = False) -> None:
+    def __init__(self, fn: Any, donate: Any = None, is_initialiser: bool = False) -> None:
         if not callable(fn):
             raise InputError(f"The step must be a function, not {type(fn).__name__}.")
         self.fn, self.bound_args, self.bound_kwargs = _unbind(fn)
-        self.name = _name(self.fn)
+        self.name, self.is_initialiser = _name(self.fn), is_initialiser
         self.is_bare = not compat.is_wrapper(self.fn)
         self.compiler_options = compat.compiler_options(self.fn)
         self._static_positions, self._static_names = compat.static_arguments(self.fn)
@@ -63,7 +64,7 @@ class Step:
         self._lock = threading.Lock()
         self._bridge: compat.NnxBridge | compat.PmapBridge | None = None
         self.bare: BareFunction | None = None
-        if self.is_bare and not called_once:
+        if self.is_bare and not is_initialiser:
             self.bare = BareFunction(self.fn, self.name, functools.partial(_argument_name, self.parameters))
         self.pure = self.bare or compat.nestable(self.fn)
         if compat.is_pmap(self.fn):

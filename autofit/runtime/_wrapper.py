@@ -53,9 +53,9 @@ class Wrapper(Generic[P, R]):
     tuned_from: Any
 
     def __init__(
-        self, step: Callable[P, R], source: PlanSource, donate: Any = None, called_once: bool = False
+        self, step: Callable[P, R], source: PlanSource, donate: Any = None, is_initialiser: bool = False
     ) -> None:
-        self._step = Step(step, donate, called_once)
+        self._step = Step(step, donate, is_initialiser)
         functools.update_wrapper(self, step, updated=())
         # `functools.wraps`, as in `nnx.cached_partial`, sees only these, and not what `__getattr__` finds.
         if compat.is_nnx_jit(step) or inspect.isfunction(step):

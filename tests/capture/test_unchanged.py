@@ -78,6 +78,14 @@ def test_a_snapshot_outlives_its_argument(step):
     assert_same(step(rows()), results)
 
 
+@pytest.mark.parametrize("place", [None, ROWS])
+def test_state_from_init_outlives_the_weights_that_it_was_made_from(place):
+    w = jax.device_put(rows(), place)
+    made = autofit.init(lambda w: {"weights": w}, w, out_shardings=place)
+    w.delete()
+    assert_same({"weights": rows()}, made)
+
+
 def test_a_donated_buffer_that_is_left_over_is_used():
     old, new = rows(), rows()
     result = untouched(jax.jit(lambda old, new: (new, old.sum()), donate_argnums=0))(old, new)[0]
