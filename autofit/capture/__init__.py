@@ -3,7 +3,7 @@
 from autofit.capture._abstract import abstract_arguments
 from autofit.capture._arguments import Call, abstract
 from autofit.capture._arrangement import Arrangement
-from autofit.capture._as_placed import takes_as_placed
+from autofit.capture._as_placed import has_devices, takes_as_placed
 from autofit.capture._bare import trace_checked
 from autofit.capture._captured import Captured, capture, from_trace
 from autofit.capture._devices import Placements

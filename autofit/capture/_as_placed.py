@@ -16,7 +16,7 @@ from autofit.graph import is_on_host
 def takes_as_placed(step: Step, call: Call, suspects: Collection[int]) -> bool:
     """False if `jax.jit` would refuse the call for its devices, its types, or the `suspects`' shardings."""
     specs = list(map(abstract, call.arrays))
-    if len({frozenset(spec.sharding.device_set) for spec in specs if _has_devices(spec.sharding)}) > 1:
+    if len({frozenset(spec.sharding.device_set) for spec in specs if has_devices(spec.sharding)}) > 1:
         return False
     asked: list[Any] = []
 
@@ -38,5 +38,5 @@ def takes_as_placed(step: Step, call: Call, suspects: Collection[int]) -> bool:
     )
 
 
-def _has_devices(sharding: Any) -> bool:
+def has_devices(sharding: Any) -> bool:
     return sharding is not None and not isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)

@@ -12,7 +12,7 @@ from autofit import _compat as compat
 from autofit._base.errors import InputError
 from autofit._base.log import say
 from autofit._base.units import MiB, format_bytes
-from autofit.capture import Call, Captured, Step, abstract, takes_as_placed
+from autofit.capture import Call, Captured, Step, abstract, has_devices, takes_as_placed
 from autofit.graph import is_on_host
 from autofit.planner import Peers
 from autofit.rewrite import Plan
@@ -182,9 +182,11 @@ def as_written(step: Step, call: Call, placed: Plan) -> tuple[Call, Plan, dict[i
     """
     specs, arrivals, leaving = list(call.arrays), {}, placed
     for i, spec in enumerate(map(abstract, call.arrays)):
-        known = reversed(_SHARDED.get(spec.shape, {}).items())
-        source = next((source for place, source in known if is_at(spec, place)), None)
-        if spec.is_ref or not (source or is_on_host(spec.sharding)):
+        if spec.is_ref or not has_devices(spec.sharding):
+            continue
+        known = _SHARDED.get(spec.shape, {}).copy()  # Another step's thread may add to it.
+        source = next((known[place] for place in reversed(known) if is_at(spec, place)), None)
+        if not (source or is_on_host(spec.sharding)):
             continue
         arrivals[i] = spec.sharding
         specs[i] = spec.update(sharding=source.origin if source else spec.sharding.with_memory_kind("device"))

@@ -11,6 +11,8 @@ from layered import ADAMW, arguments, scanned, step_of, unrolled, weights
 
 import autofit
 from autofit import Plan, targets
+from autofit.capture import Step
+from autofit.runtime._moves import as_written
 
 ON_HOST = {"optimizer state": 1, "weights": 1}
 
@@ -70,6 +72,15 @@ def test_sharded_state_and_a_batch_on_one_device(offload):
     x = jax.device_put(normal(12, 16), jax.devices()[0])
     report = evaluated(evaluate, after_a_step(Plan(shard="weights", offload=offload), args), x)
     assert report.in_shardings[1].spec == P("data")
+
+
+def test_shapes_on_an_abstract_mesh_are_not_taken_for_another_steps_state():
+    x = normal(8, 4)
+    autofit.apply(jax.jit(lambda x: x @ x.T), Plan(shard="batch")).lower(x)
+    rows = NamedSharding(jax.sharding.AbstractMesh((4,), ("data",)), P("data"))
+    spec = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows)
+    step = Step(jax.jit(jnp.sum))
+    assert as_written(step, step.flatten([spec], {}), Plan())[1:] == (Plan(), {})
 
 
 @pytest.mark.slow
