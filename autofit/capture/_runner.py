@@ -44,7 +44,12 @@ class Runner:
     def _commits(self) -> bool:
         """Whether the results are committed to their devices."""
         captured = self.captured
-        places = *captured.shardings, *captured.out_formats, *self.placements.arguments.values()
+        places = (
+            *captured.shardings,
+            *captured.out_formats,
+            *self.placements.arguments.values(),
+            captured.mesh,
+        )
         return any(places) or len(captured.devices) > 1
 
     def _as_results(self, executable: jax.stages.Compiled, arrays: list[Any]) -> list[Any]:

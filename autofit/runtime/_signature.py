@@ -30,6 +30,7 @@ def accepts(choice: Choice, call: Call, layouts: dict[int, Any]) -> bool:
     captured, executable = choice.captured, choice.executable
     compiled = compat.input_shardings(executable) if executable else captured.shardings
     here = compat.single_device_sharding(captured.devices[0])
+    returned = set(captured.unchanged.values())
     for i, given in enumerate(map(abstract, call.arrays)):
         spec, expected, asked = captured.specs[i], compiled[i], captured.in_formats[i]
         if expected is not None and i in choice.mover.places:  # It is moved from where it was planned to be.
@@ -39,7 +40,7 @@ def accepts(choice: Choice, call: Call, layouts: dict[int, Any]) -> bool:
         step_sets_layout = isinstance(asked, Format) and i not in captured.layouts
         if not step_sets_layout and layouts.get(i) != captured.layouts.get(i):
             return False
-        if expected is None and executable:
+        if expected is None and executable and i not in returned:
             placed = True  # The step does not read it.
         elif given.sharding is None:
             placed = spec.sharding is None or asked is not None

@@ -128,6 +128,18 @@ def test_it_comes_back_where_jit_would_put_it(frozen_at, rows_at, asked, is_shar
     assert step(new, x)[0]["frozen"] is new["frozen"]
 
 
+def test_one_that_is_not_read_keeps_to_the_sharding_asked_for():
+    step = untouched(jax.jit(lambda unread, x: (unread, 2 * x), out_shardings=ROWS))
+    for place in (ROWS, COLUMNS):
+        assert step(jax.device_put(rows(), place), jax.device_put(rows(), ROWS))[0].sharding == ROWS
+
+
+def test_under_a_mesh_it_comes_back_on_the_mesh():
+    given, x = state(), rows()
+    with jax.set_mesh(MESH):
+        assert_same_placement(jax.jit(train)(given, x), untouched(jax.jit(train))(given, x))
+
+
 @pytest.mark.parametrize("plan", [Plan(shard="weights"), Plan(offload={"weights": 1})], ids=Plan.describe)
 def test_what_a_plan_moves_comes_back_moved_and_stays(plan):
     step, given = autofit.apply(jax.jit(train), plan), state()
