@@ -14,5 +14,6 @@ from autofit.planner._rates import record_time, time_factor
 from autofit.planner._refusal import Refusal, least_probe
 from autofit.planner._results import Breakdown, Explanation, Probe, Row, Weighed, sizes_in_words
 from autofit.planner._settings import OBJECTIVES, SETTINGS, Objective, Placement, Precision, Settings
+from autofit.planner._spare import spare_speed
 from autofit.planner._step import TargetedStep
 from autofit.planner.advice import KEYWORDS, Caller, Smaller, advised, faster_by_donation

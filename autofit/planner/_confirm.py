@@ -195,8 +195,8 @@ def _as_under_jit(step: TargetedStep, plan: Plan) -> Plan:
     return plan if options(other) == options(plan) else other
 
 
-def rivals(step: TargetedStep, prober: Prober) -> list[Plan]:
-    """The plans to time against the one chosen: the fastest few of the others that are expected to fit."""
+def rivals(step: TargetedStep, prober: Prober, chosen: Probe) -> list[Plan]:
+    """The plans to time against `chosen`: the base if it fits, and the fastest few that are expected to."""
     options, room = step.options(), prober.room(step, 0.5)
     options.fastest(room)
     tried = [probe.option for probe in prober.probes_of(step).values()]
@@ -205,4 +205,6 @@ def rivals(step: TargetedStep, prober: Prober) -> list[Plan]:
     ]
     # Two settings of the same techniques differ less than the estimates may be wrong by.
     kinds = {frozenset(in_use(o.plan)): o.plan for o in sorted(others, key=lambda option: -option.price)}
-    return sorted(kinds.values(), key=lambda plan: options.known[plan].price)[:_RIVALS]
+    base = prober.probes_of(step).get(step.base)
+    beaten = [step.base] if base and base.fits and chosen.plan != step.base else []
+    return [*beaten, *sorted(kinds.values(), key=lambda plan: options.known[plan].price)][:_RIVALS]

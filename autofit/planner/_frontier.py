@@ -60,7 +60,7 @@ class BatchSearch:
         """The best plan at the batch size that the search starts from, and the frontier."""
         size, step = self.batch.start, self.batch.step_at(self.batch.start)
         probes = [tune(step, self.prober, executable=False)]
-        others = rivals(step, self.prober) if self.timer else ()
+        others = rivals(step, self.prober, probes[0]) if self.timer else ()
         probes += [probe for plan in others if (probe := self.prober.probe(step, plan)).fits]
         rows = [
             self._timed(Row("candidate", p.plan, size, p.peak_bytes, size / (p.seconds or 1), compiled=True))

@@ -10,7 +10,7 @@ from autofit import targets
 from autofit.capture import Arrangement
 from autofit.cost import flops
 from autofit.graph import kinds
-from autofit.planner import Probe, Prober, Row, TargetedStep, explain
+from autofit.planner import Probe, Prober, Row, TargetedStep, explain, spare_speed
 from autofit.report._report import Report
 from autofit.rewrite import Plan, Stage, in_use
 
@@ -47,6 +47,8 @@ def summarise(
         why = "the plan needs no more" if placing else 'autofit shards it only with placement="allow-shard"'
         why = "its own mesh is kept" if len(step.captured.devices) > 1 else why
         notes.append(f"The step uses {devices} of the {target.count} devices of {target}: {why}.")
+    if probe and probe.fits and plan == step.base and step.settings.keeps_a_fit:
+        notes.append(spare_speed(step, prober))
     compiled, estimate = list(prober.probes_of(step).values()), step.costing.estimate(plan)
     return Report(
         name=step.captured.name,

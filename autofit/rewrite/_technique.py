@@ -108,6 +108,12 @@ class Technique(abc.ABC):
         """The ways to add it to `plan`, the likeliest first. By default it is a switch."""
         return [Series([{self.settings[0]: True}])]
 
+    def shortcut(self, plan: Plan, estimator: Estimator) -> Mapping[str, Any]:
+        """Settings that may make `plan` much faster. Every step that fits is asked, so this must be quick."""
+        if self.stage not in (Stage.CHECKPOINTS, Stage.SHARDING, Stage.PRECISION):
+            return {}
+        return next((first for series in self.options(plan, estimator) for first in series.settings), {})
+
     def describe(self, plan: Plan) -> str:
         """Its part of the plan in words, when it is on."""
         return self.name

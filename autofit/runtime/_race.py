@@ -54,11 +54,10 @@ def race(step: TargetedStep, prober: Prober, chosen: Probe, arrays: Sequence[Any
     if reason := agreed(_obstacle(step, arrays)) or enter(chosen):
         return _untimed(step, chosen, reason)
     probes = {chosen.plan: chosen}
-    if not step.settings.keeps_a_fit:  # The estimates may be wrong that any plan beats the step as it is.
-        others = dict.fromkeys([step.base, *rivals(step, prober)])
-    else:  # A step that is left as it is, is still timed, for the sake of later estimates.
-        others = dict.fromkeys(rivals(step, prober) if chosen.plan != step.base else ())
-    for plan in (plan for plan in others if plan != chosen.plan):
+    # A step that is left as it is still gets timed, for the sake of later estimates.
+    for plan in (
+        () if chosen.plan == step.base and step.settings.keeps_a_fit else rivals(step, prober, chosen)
+    ):
         with contextlib.suppress(TargetError):  # There is a fit in hand.
             probes[plan] = prober.probe(step, plan, fresh=not prober.built(step, plan))
             if probes[plan].fits:

@@ -19,6 +19,7 @@ _REMATS += ("dots_saveable", "dots_with_no_batch_dims_saveable", "everything_sav
 _TILED_SHARE, _STATEFUL_SHARE, _FUSED_SHARE = 0.2, 0.25, 0.12
 _SLAB_SHARE = 0.15
 _TABLE_SHARE = 0.4  # Of the stateful programs.
+_DROPPED_SHARE = 0.1
 _RESIDUALS = ("all", "products", "inputs")
 # What may not go inside what: a third derivative is slow to compile, and long loops of much work to run.
 # JAX has no second derivative for pooling.
@@ -124,6 +125,17 @@ def _with_state(rng, program, plans):
     return program, plans
 
 
+def _with_checkpoints(rng, program, plans):
+    """Checkpoints go around layers and inside loops and branches, and the plans drop them."""
+
+    def checkpointed(layer):
+        layer = layer._replace(inside=tuple(map(checkpointed, layer.inside)))
+        return Layer("checkpoint", rng.randrange(16), (layer,)) if rng.random() < 0.7 else layer
+
+    program = program._replace(layers=tuple(map(checkpointed, program.layers)))
+    return program, [plan.replace(drop_checkpoints=True) for plan in plans]
+
+
 def draw(seed: int, plans: int = 1) -> tuple[Program, list[Plan]]:
     """A program and plans for it, which depend on `seed` alone."""
     rng = random.Random(seed)
@@ -135,4 +147,6 @@ def draw(seed: int, plans: int = 1) -> tuple[Program, list[Plan]]:
         program, drawn = _with_kernels(rng, program, drawn)
     elif rng.random() < _SLAB_SHARE:
         program, drawn = _with_slabs(rng, program, drawn)
-    return _with_state(rng, program, drawn) if rng.random() < _STATEFUL_SHARE else (program, drawn)
+    if rng.random() < _STATEFUL_SHARE:
+        program, drawn = _with_state(rng, program, drawn)
+    return _with_checkpoints(rng, program, drawn) if rng.random() < _DROPPED_SHARE else (program, drawn)

@@ -9,7 +9,7 @@ from helpers import assert_same
 
 PAGE = (pathlib.Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
 RECIPES = dict(re.findall(r"^## (.*?)$.*?```python\n(.*?)```", PAGE, re.DOTALL | re.MULTILINE))
-del RECIPES["Tunix"]  # It pins its own JAX, so `scripts/trainers/with_tunix.py` runs this one.
+del RECIPES["Tunix"], RECIPES["MaxText"]  # `scripts/trainers/` runs these, in environments of their own.
 
 
 def weights_of(program):

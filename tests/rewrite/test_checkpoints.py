@@ -135,6 +135,7 @@ def test_ties_choices_random_numbers_and_custom_rules(model, layer):
     dropped, plain = check(model, layer)
     for op in ("dot_general", "sort", "random_bits"):
         assert count(dropped, op) <= count(plain, op)
+    assert not graph.spanning_ties(dropped)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from collections.abc import Hashable, Iterator
 
 import jax
 
-from autofit.graph import BARRIER, Graph, Node, Var, isolate_ties, kinds, prune, remembered
+from autofit.graph import BARRIER, Graph, Node, Var, isolate_ties, kinds, prune, remembered, ties
 from autofit.rewrite.checkpoints._numbers import (
     Numbers,
     has_checkpoints,
@@ -44,8 +44,10 @@ def without_checkpoints(graph: Graph) -> Graph:
     if not has_checkpoints(graph):
         return graph
     bare, apart = _without_barriers(graph), set[Node]()
+    # A tie is made afresh from its sources. If it spanned two loops, remat could not repeat those.
+    afresh = {node for tie in ties(bare).values() for node in tie.between or ()}
     while True:
-        scopes = list(_Scope(bare, Numbers(bare, apart)).walk())
+        scopes = list(_Scope(bare, Numbers(bare, apart), afresh).walk())
         if not (decided_twice := {node for scope in scopes for node in scope.decided_twice}):
             break
         apart |= decided_twice
@@ -84,8 +86,10 @@ class _Scope:
       decided_twice: The reruns that decide something, and whose first run is out of reach.
     """
 
-    def __init__(self, graph: Graph, numbers: Numbers, around: _Region | None = None) -> None:
-        self.numbers, self._graph, self._around = numbers, graph, around
+    def __init__(
+        self, graph: Graph, numbers: Numbers, afresh: set[Node], around: _Region | None = None
+    ) -> None:
+        self.numbers, self.afresh, self._graph, self._around = numbers, afresh, graph, around
         self.depth: int = around.outer.depth + 1 if around else 0
         self._values = {numbers[v]: v for v in graph.inputs}
         self._regions: dict[Node, _Region] = {}
@@ -100,6 +104,8 @@ class _Scope:
             self._add(node, is_rerun(node) or bool(around and around.is_again))
 
     def _add(self, node: Node, is_again: bool) -> None:
+        if is_again and node in self.afresh:
+            return
         region = _Region(node, self, is_again) if node.bodies else None
         for v in node.outputs:
             if is_again and not _is_free(node) and (first := self.find(self.numbers[v])):
@@ -146,7 +152,7 @@ class _Region:
         self._consts: dict[Var, Var] = {}
         self._taken: dict[Var, Var] = {}
         self._given: dict[Var, Var] = {}
-        self.scopes = [_Scope(body, outer.numbers, self) for body in node.bodies]
+        self.scopes = [_Scope(body, outer.numbers, outer.afresh, self) for body in node.bodies]
 
     def take(self, number: int) -> Var | None:
         """A new input of the body."""

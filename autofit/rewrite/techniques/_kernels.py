@@ -1,6 +1,7 @@
 """Fused attention, as a technique."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from autofit import targets
 from autofit._base.log import say
@@ -43,6 +44,11 @@ class Kernels(Technique):
         names = _usable(plan, estimator)
         names[1:] = (name for name in names[1:] if workspace(name) < _LEANER * workspace(names[0]))
         return [Series([{"kernels": name}]) for name in names]
+
+    def shortcut(self, plan: Plan, estimator: Estimator) -> Mapping[str, Any]:
+        """The kernel that comes with JAX. Importing another, or testing one on the device, takes seconds."""
+        name = next(_for_target(estimator), "")
+        return {"kernels": name} if name and not _why_not(name, plan, estimator, asks_device=False) else {}
 
     def adapted(self, plan: Plan, estimator: Estimator) -> Plan:
         """Its own kernel if that works on the target, else the best that does, else tiles."""
@@ -99,17 +105,17 @@ def _refusals(name: str, plan: Plan, estimator: Estimator) -> Iterable[str]:
     return attention.fused(graph, name, plan.bf16).refusals
 
 
-def _for_target(estimator: Estimator) -> list[str]:
+def _for_target(estimator: Estimator) -> Iterator[str]:
     target = estimator.target
     if (
         not target
         or target.platform == "cpu"
         or not attention.has_candidates(estimator.program(Plan()).graph)
     ):
-        return []
-    return [
-        n for n, kernel in KERNELS.items() if kernel.platform == target.platform and not kernel.why_missing()
-    ]
+        return
+    for name, kernel in KERNELS.items():
+        if kernel.platform == target.platform and not kernel.why_missing():
+            yield name
 
 
 def _usable(plan: Plan, estimator: Estimator) -> list[str]:
@@ -131,8 +137,8 @@ def _why_not_on_target(name: str, estimator: Estimator) -> str:
     return ""
 
 
-def _why_not(name: str, plan: Plan, estimator: Estimator) -> str:
-    """Why the target cannot run what that kernel would fuse. An attached device is asked."""
+def _why_not(name: str, plan: Plan, estimator: Estimator, asks_device: bool = True) -> str:
+    """Why the target cannot run what that kernel would fuse."""
     kernel, target = KERNELS[name], estimator.target
     assert target is not None
     if why := _why_not_on_target(name, estimator):
@@ -140,7 +146,7 @@ def _why_not(name: str, plan: Plan, estimator: Estimator) -> str:
     for node in attention.calls(estimator.program(_alone(plan, name)).graph):
         if why := kernel.why_not(attention.call_of(node.op, node.inputs, node.params), target.capability):
             return f"Attention is not fused, because {kernel.title} {why}"
-        if target.attached and (why := attention.why_failed(node, target)):
+        if asks_device and target.attached and (why := attention.why_failed(node, target)):
             why = f"Attention in {kernel.title} failed its test on this {target.name}, and is not used: {why}"
             _say_once(estimator, why)
             return why
