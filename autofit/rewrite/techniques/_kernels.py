@@ -82,7 +82,7 @@ class Kernels(Technique):
 
     def obstacle(self, estimator: Estimator) -> str:
         """What keeps even the most able of the target's kernels from the step's attention."""
-        plan, names = Plan(bf16="bf16" in estimator.permissions), _for_target(estimator)
+        plan, names = Plan(bf16="bf16" in estimator.permissions), list(_for_target(estimator))
         if names and all(why := [_why_not_on_target(name, estimator) for name in names]):
             return why[0]  # No edit to the step would help.
         found = [
