@@ -30,7 +30,7 @@ def looked_up(params, ids):
 def predicting(params, ids):
     hidden = jnp.tanh(jnp.take(params["table"], ids, axis=0) @ params["mix"])
     logits = hidden @ (params["head"] if "head" in params else params["table"].T)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, (ids * 3) % ROWS).mean()
+    return optax.softmax_cross_entropy_with_integer_labels(logits.astype(float), (ids * 3) % ROWS).mean()
 
 
 def two_tables(params, ids):
@@ -52,9 +52,8 @@ def arguments(tx, ids=IDS, rows=ROWS, width=WIDTH, **more):
 
 def held_whole(graph):
     """The operations that make an array as large as a table, other than by writing a tile into it."""
-    makers = (
-        node for node in graph.walk() if not is_tiled(node) and node.op not in ("put_step", "zeros", "copy")
-    )
+    in_place = ("put_step", "zeros", "copy", "reshard")
+    makers = (node for node in graph.walk() if not is_tiled(node) and node.op not in in_place)
     return [node.op for node in makers for v in node.outputs if v.elements >= ROWS * WIDTH and v.is_float]
 
 
@@ -116,7 +115,7 @@ def test_indices_out_of_range_mean_what_they_did(mode, dtype):
 @pytest.mark.slow
 def test_a_table_that_is_cast_is_cast_in_tiles():
     def loss(params, ids):
-        return predicting(jax.tree.map(lambda w: w.astype(jnp.bfloat16), params), ids).astype(jnp.float32)
+        return predicting(jax.tree.map(lambda w: w.astype(jnp.bfloat16), params), ids)
 
     step, args = step_of(MOMENTUM, loss), arguments(MOMENTUM, IDS[:7])
     graph = rewritten(step, args, TILED)
@@ -127,11 +126,12 @@ def test_a_table_that_is_cast_is_cast_in_tiles():
     assert_same(want, got, tolerance=float(jnp.finfo(jnp.bfloat16).eps))
 
 
-def test_arguments_that_are_not_donated_are_left_as_they_were():
+@pytest.mark.parametrize("plan", [TILED, TILED.replace(offload=ALL)], ids=["on the device", "on the host"])
+def test_arguments_that_are_not_donated_are_left_as_they_were(plan):
     step, args = jax.jit(step_of(ADAMW, looked_up).__wrapped__), arguments(ADAMW)
     before = jax.tree.map(np.array, args)
-    assert not held_whole(rewrite(trace(step, *args), TILED))
-    assert_same(step(*args), autofit.apply(step, TILED)(*args))
+    assert not held_whole(rewrite(trace(step, *args), plan))
+    assert_same(step(*args), autofit.apply(step, plan)(*args))
     assert_same(before, args, tolerance=0)
 
 

@@ -34,9 +34,20 @@ def on_host(graph: Graph, values: Collection[Var], boundary: Collection[Var] = (
     boundary, stacks = set(boundary), _taken_along(graph, [*values, *boundary])
     copied = graph.expanded(lambda node: [_with_own_steps(node, stacks)])
     hosted = _hosted(copied, values, boundary)
-    return (
-        copied.renamed({v: v.like(memory_space=jax.memory.Space.Host) for v in hosted}) if hosted else graph
-    )
+    if not hosted:
+        return graph
+    return _with_blanks(copied.renamed({v: v.like(memory_space=jax.memory.Space.Host) for v in hosted}))
+
+
+def _with_blanks(graph: Graph) -> Graph:
+    """An array that a loop fills a tile at a time is made where it lives."""
+    filled = {v for node in graph.walk() if _has_tiles(node) for v in node.inputs}
+
+    def blank(node: Node) -> list[Node]:
+        is_blank = node.op == "zeros" and node.outputs[0] in filled
+        return [node.replace(params={"aval": node.outputs[0].aval}) if is_blank else node]
+
+    return graph.expanded(blank) if filled else graph
 
 
 def _taken_along(graph: Graph, values: Iterable[Var], fixed: Collection[Var] = ()) -> Collection[Var]:
@@ -100,8 +111,10 @@ def _around_scan(scan: Node, layers: frozenset[Var]) -> Iterator[tuple[Var, Var]
     yield from (pair for pair in (*xs, *ys) if pair[0] not in layers)
     yield from ((outer, inner) for outer, inner in consts if outer not in layers and enters(scan, inner))
     yield from _both_ways(pair for pair in regions.overwritten(scan).items() if layers.isdisjoint(pair))
-    if (holds_gradient(scan.body) and not is_a_layer(scan)) or any(map(_is_tile, scan.body.nodes)):
-        for (start, first), (end, last) in zip(carry, ends):
+    sums = holds_gradient(scan.body) and not is_a_layer(scan)
+    written = {node.inputs[0] for node in scan.body.nodes if _is_tile(node)}
+    for (start, first), (end, last) in zip(carry, ends):
+        if sums or first in written:
             yield from _both_ways([(start, first), (first, last), (last, end)])
     yield from _joins(scan.body, frozenset(inner for _, inner in (*xs, *ys)))
 
@@ -141,6 +154,10 @@ def _stacks(graph: Graph) -> set[Var]:
 def _is_tile(node: Node) -> bool:
     """Whether it reads or writes some rows of a table."""
     return node.op in ("take_step", "put_step") and "axis" in node.params
+
+
+def _has_tiles(node: Node) -> bool:
+    return is_tiled(node) and any(map(_is_tile, node.bodies[0].nodes))
 
 
 def _both_ways(pairs: Iterable[tuple[Var, Var]]) -> Iterator[tuple[Var, Var]]:
