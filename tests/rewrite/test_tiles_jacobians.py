@@ -13,7 +13,7 @@ from test_tiles import checked, widest
 
 import autofit
 from autofit import Plan, graph
-from autofit.rewrite.tiles import wide_values
+from autofit.rewrite.tiles import Sizes, tiled, wide_values
 
 EXAMPLES, WIDTH = 64, 64
 PLAN = Plan(tiles={"per-example gradients": 8})
@@ -86,6 +86,13 @@ def two_batches(params, x):
     return (left - left.mean(0)) @ (right - right.mean(0)).T
 
 
+def masked(params, x, jacobian=by_vmap):
+    """Examples that are padding, whose gradients are NaN."""
+    is_real = x[:, :1] > -1
+    rows = jnp.where(is_real, flat(jacobian(dense, params, jnp.where(is_real, x, jnp.nan))), 0)
+    return rows @ rows.T
+
+
 def arguments():
     params = {"layers": [normal(WIDTH, WIDTH, seed=i) for i in (1, 2)], "bias": normal(WIDTH)}
     return params, normal(EXAMPLES, WIDTH)
@@ -100,6 +107,7 @@ STEPS = {
     "two parts": in_two_parts,
     "two outputs": two_outputs,
     "two batches": two_batches,
+    "masked": masked,
 }
 
 
@@ -131,6 +139,19 @@ def test_a_callback_between_the_products_keeps_its_turn():
     _, after = checked(step, arguments(), PLAN)
     jax.effects_barrier()
     assert depth(after) == 2 and seen == ["mean", "then"] * 2
+
+
+def test_work_after_a_callback_does_not_hold_back_the_products_before_it():
+    def step(params, x):
+        rows = by_jacrev(dense, params, x)["layers"][0].reshape(len(x), -1)
+        gram, other = rows @ rows.T, rows @ jnp.sin(rows).T
+        jax.debug.callback(lambda gram: None, gram, ordered=True)
+        jax.debug.callback(lambda: None, ordered=True)
+        return 2 * other
+
+    before = graph.trace(step, *arguments())
+    after = tiled(before, Sizes.of_counts(wide_values(before), PLAN.tiles, skip_masked=False))
+    assert depth(after) == 2 and [len(node.inputs) for node in after.nodes if node.effectful] == [1, 0]
 
 
 def test_the_factors_of_an_optimizer_are_not_taken_for_them():

@@ -5,8 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import normal
+from helpers import assert_same, normal, run
 from test_tiles import checked, product_flops, tiles, widest
+
+from autofit import graph
+from autofit.rewrite.tiles._lengths import at_whole_length
 
 TOKENS, VOCABULARY = 128, 2304
 
@@ -125,6 +128,33 @@ def test_logits_are_tiled_and_seldom_made_again(loss_fn, batch, most):
     before, after = checked(*step_for(loss_fn, batch), tiles(8))
     assert widest(after) <= widest(before) / 4
     assert product_flops(after) <= most * product_flops(before)
+
+
+def one_row_apart(logits, *_):
+    first, rest = jnp.split(logits, [1], 1)
+    return first[..., jnp.array([1, 4])].mean() + jnp.sin(rest).mean()
+
+
+def with_a_key_for_each_guess(logits, _, tokens):
+    keys = jax.random.split(jax.random.key(0), VOCABULARY)[logits[:, 1:].argmax(-1)]
+    return next_token(logits, tokens), jax.random.key_data(keys)
+
+
+def at_the_teachers_maximum(logits, teacher, _):
+    """The teacher is made again where the student's rows lie. Its maximum must come from that copy."""
+    short = teacher[:, :-8]
+    return jnp.where(short == short.max(), logits[:, 8:], 0).sum()
+
+
+@pytest.mark.parametrize("loss_fn", [one_row_apart, with_a_key_for_each_guess, at_the_teachers_maximum])
+def test_what_cannot_be_lengthened_reads_the_rows_that_were(loss_fn):
+    step, args = step_for(loss_fn, 1)
+    before = graph.trace(step, *args)
+    wide = {v for node in before.nodes for v in node.outputs if v.elements > TOKENS * VOCABULARY / 2}
+    after = at_whole_length(before, wide)
+    assert_same(run(before, *args), run(after, *args))
+    assert after is not before and len(graph.ties(after)) == len(graph.ties(before))
+    assert product_flops(after) == product_flops(before)
 
 
 def test_logits_with_no_labels_are_tiled_though_the_head_is_as_large():

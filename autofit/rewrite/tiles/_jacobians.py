@@ -6,7 +6,7 @@ all that has that axis on the way to it, the network's two passes included.
 Nothing here affects results.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 
 from autofit import _compat as compat
 from autofit.graph import Graph, Node, Phase, Var, closure, kinds, phase, remembered, single_copies
@@ -70,6 +70,7 @@ class _Finder:
             return
         if not any("vmap" in compat.transforms(self.makers[v].source) for v in values):
             return
+        values.update(dict.fromkeys(self._broadcasts(values, labels)))
         operands = {node: node.inputs[i] for node, i in sides if node.inputs[i] in values}
         width = sum(map(size, operands.values()))
         edge = max(size(node.outputs[0]) for node, _ in sides)
@@ -98,7 +99,7 @@ class _Finder:
         kept = [labels for labels in found if is_kept(product, side, labels)]
         return max(kept, key=lambda labels: (labels.covered_bytes(), labels.rows), default=None)
 
-    def _values(self, operands: list[Var], labels: Labels) -> Mapping[Var, None]:
+    def _values(self, operands: list[Var], labels: Labels) -> dict[Var, None]:
         """What `operands` are made from, back to the examples themselves, and what is made from them."""
         stored = self._stored()
 
@@ -121,6 +122,14 @@ class _Finder:
             if taken > labels.rows and not _is_differentiated(node) and node.op not in kinds.REDUCTIONS:
                 values.update(dict.fromkeys(filter(is_loose, node.outputs)))
         return values
+
+    def _broadcasts(self, values: Collection[Var], labels: Labels) -> list[Var]:
+        """What is spread out for `values` alone, as the mask and the zero of `where(is_real, J, 0)` are."""
+        readers = self.graph.consumers()
+        spread = [node.outputs[0] for node in self.graph.nodes if node.op == "broadcast_in_dim"]
+        loose = [v for v in spread if v not in self.makers and labels.of(v) and v.elements > labels.rows]
+        inside = [v for v in loose if all(u in values for node in readers[v] for u in node.outputs)]
+        return [v for v in inside if v not in self.graph.outputs]
 
     def _stored(self) -> set[Var]:
         """What exists in full whatever is tiled, and what must not be computed twice."""

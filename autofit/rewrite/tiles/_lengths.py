@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -27,8 +28,8 @@ from autofit.rewrite.tiles._regions import statistics
 from autofit.rewrite.tiles._written import written_as
 
 _PARTING, _JOINING = ("slice", "split"), ("pad", "concatenate")
-# What treats a row alike wherever it lies. Random bits depend on the row's number.
-_ROW_BY_ROW = (kinds.LIGHT | kinds.ORDERING | {"dot_general", "scatter-add"}) - {"random_bits", "random_wrap"}
+# What treats a row alike wherever it lies, unless it reads a key.
+_ROW_BY_ROW = kinds.LIGHT | kinds.ORDERING | {"dot_general", "scatter-add"}
 # The most operations that are made again, at another offset, for one reader.
 _MOST_REMADE = 64
 
@@ -104,11 +105,11 @@ class _Lengthener:
         # The frame in which a short value is now made, and each value's stand-in for a frame.
         self.homes: dict[Var, tuple[Axis, _Frame]] = {}
         self.framed: dict[tuple[Var, Axis, _Frame], Var] = {}
-        self.padded: dict[tuple[int, ...], list[_Frame]] = {}
+        self.padded: dict[tuple[tuple[int, ...], int], list[_Frame]] = {}
         for node in graph.nodes:
             if node.op == "pad" and node.outputs[0] in wide and (dim := _row_dim(node)) is not None:
                 frames = [_Frame(start, node.outputs[0].shape[dim]) for start in _starts(node, dim)]
-                self.padded.setdefault(node.inputs[0].shape, []).extend(frames)
+                self.padded.setdefault((node.inputs[0].shape, dim), []).extend(frames)
 
     def add(self, node: Node) -> None:
         self.left = _MOST_REMADE
@@ -129,10 +130,12 @@ class _Lengthener:
             (short,) = self._parts(node, dim, _Frame(-starts[0], part.shape[dim]))
             return self.nodes.append(node.helper("copy", [short], [part]))
         # A teacher's rows go where those of its student lie, which the padding of their gradient shows.
-        padded = self.padded.get(part.shape, [])
+        padded = self.padded.get((part.shape, dim), [])
         is_read_once = len(self.readers[node.inputs[0]]) == 1 and node.inputs[0] not in self.homes
         if is_read_once and not others and padded and frame.moved(starts[0]) not in padded:
-            frame = padded[0].moved(-starts[0])
+            # They are made again there, and a tie must not find the first copy on its other side.
+            moved = self._parts(node, dim, padded[0].moved(-starts[0]))
+            return self._replace(node, [(Axis(dim), padded[0])], moved)
         self.nodes.append(node)
         return self._settle(
             node, [(Axis(dim), frame.moved(at)) for at in starts], self._parts(node, dim, frame)
@@ -284,8 +287,12 @@ def _positions(iota: Var, axis: Axis, frame: _Frame) -> Any:
 
 
 def _slicing(node: Node, v: Var, axis: Axis) -> Slicing | None:
-    """How `node` runs on the rows of `v`, if it gives the same for them in any frame."""
-    if node.op not in _ROW_BY_ROW:
+    """How `node` runs on the rows of `v`, if it gives the same for them in any frame.
+
+    Random bits depend on the row's number. One row looks like a window of one entry, which does not grow.
+    """
+    has_keys = any(jax.dtypes.issubdtype(u.dtype, jax.dtypes.extended) for u in (*node.inputs, *node.outputs))
+    if node.op not in _ROW_BY_ROW or has_keys or axis.rows(v) == 1:
         return None
     for slicing in follow(node, v, axis):
         pairs = zip((*node.inputs, *node.outputs), (*slicing.inputs, *slicing.outputs))

@@ -92,6 +92,7 @@ def _runs(regions: Regions, found: Mapping[Wide, Labels]) -> list[tuple[Wide, li
         key = None
         if node.effectful:  # No reader from before it may wait for one after it.
             floor = max((level + 1 for level, _ in runs), default=0)
+            terms.clear()
         elif sets and not all(v in regions.wide for v in node.outputs):
             level = max(level, floor)
             key = level, _pair(node, regions, found) or sets[:1]
