@@ -22,7 +22,8 @@ CHAINS = {
     "pools": (LINE, "padded max pool", "min pool", "max pool", "repeated", "overlapping max pool"),
     "resizes": (IMAGE, "mean pool", "nearest", "maximum of pairs", "linear"),
     "borders": (LINE, "reflected", "periodic", "rolled", "undefined beyond the ends"),
-    "norms": (IMAGE, "instance norm", "laplacian", "group norm", "dropout", "positions"),
+    "norms": (IMAGE, "laplacian", "group norm", "positions"),
+    "noise": (LINE, "dropout", "same"),
     "skips": (VOLUME, "skip", "checkpoint", "strongest channel"),
 }
 
@@ -91,6 +92,22 @@ def test_a_rollout_stacks_no_volume_but_its_state():
     _, after = checked(jax.grad(loss), (normal(37), normal(256, 1)), Plan(slabs=8))
     assert max(v.elements for node in after.nodes for v in node.outputs) == 3 * 256
     assert not any("conv_general_dilated" in whole(body) for node in after.nodes for body in node.bodies)
+
+
+@pytest.mark.parametrize("spec, loops", [(jax.P("data"), True), (jax.P(None, None, "data"), False)])
+def test_with_explicit_shardings_only_an_unsharded_axis_is_cut(spec, loops):
+    mesh = jax.make_mesh((2,), ("data",), (AxisType.Explicit,))
+
+    def loss(w, x):
+        for _ in range(2):
+            x = jax.lax.conv_general_dilated(x, w, (1,), "SAME", out_sharding=spec)
+            x = jnp.tanh(x - x.mean(2, keepdims=True))
+        return (x**2).sum()
+
+    with jax.set_mesh(mesh):
+        args = jax.device_put((normal(3, 3, 3) / 3, normal(2, 3, 202)), (jax.P(), spec))
+        _, after = checked(jax.grad(loss), args, Plan(slabs=7))
+    assert ("conv_general_dilated" not in whole(after)) == loops
 
 
 def test_a_callback_between_loops_fires_once_on_the_whole_volume():

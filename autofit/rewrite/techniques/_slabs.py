@@ -15,13 +15,14 @@ class Slabs(Technique):
     name = "slabs"
     stage = Stage.SLABS
     settings = ("slabs", "slab_memory")
+    idle = "No convolution, pool or stencil works along an axis that is not sharded"
     idle = "No volume that convolutions read can be cut along space"
 
     def apply(self, program: Program, plan: Plan) -> Program:
         return program.with_graph(in_slabs(program.graph, plan.slabs, plan.slab_memory))
 
     def describe(self, plan: Plan) -> str:
-        share = f" to {100 * plan.slab_memory:.3g}%" if plan.slab_memory else ""
+        share = f" down to {100 * plan.slab_memory:.3g}%" if plan.slab_memory else ""
         return f"volumes in {plan.slabs} slabs{share}"
 
     def options(self, plan: Plan, estimator: Estimator) -> Iterator[Series]:

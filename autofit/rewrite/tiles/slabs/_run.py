@@ -20,6 +20,7 @@ from autofit.rewrite.split._one_slice import OneSlice
 from autofit.rewrite.split._partials import COMBINE, WIDE, identity, is_widened
 from autofit.rewrite.split._rows import Rows
 from autofit.rewrite.split._sliceable import SlicedGraph
+from autofit.rewrite.split._typed import placed
 from autofit.rewrite.tiles._loop import inlined, with_axis_names
 from autofit.rewrite.tiles._regions import Region
 from autofit.rewrite.tiles.slabs._sweep import Sweep
@@ -61,7 +62,7 @@ def _scan(sweep: Sweep, stored: Env) -> list[Any]:
             # XLA would make one volume of zeros for all loops, hold it throughout, and copy it for each.
             fills, operands = lax.optimization_barrier((fills, list(stored.values())))
             stored = dict(zip(stored, operands))
-        totals = [lax.broadcast(x, node.outputs[0].shape) for node, x in zip(sweep.ends, fills)]
+        totals = [_spread(x, node.outputs[0].aval) for node, x in zip(sweep.ends, fills)]
         numbers = lax.iota(np.int32, len(sweep.slabs)) + np.int32(sweep.slabs.start)
         totals, _ = lax.scan(add_slab, totals, numbers)
         return [lax.convert_element_type(x, node.outputs[0].dtype) for node, x in zip(sweep.ends, totals)]
@@ -142,7 +143,7 @@ class _OneSlab(Evaluator):
         if self._is_within(rows, step, length):
             return x
         is_inside = _is_inside(x, axis, self._start(step, rows.start), length)
-        return lax.select(is_inside, x, fill if np.ndim(fill) else lax.broadcast(fill, x.shape))
+        return lax.select(is_inside, x, fill if np.ndim(fill) else _spread(fill, jax.typeof(x)))
 
 
 def _reads_padding(way: Stencil, reach: Reach, length: int) -> bool:
@@ -221,4 +222,9 @@ def _is_inside(x: Any, axis: Axis, start: Any, length: int) -> Any:
     """Which entries of `x`, whose rows are numbered from `start`, lie in the first `length`."""
     numbers = lax.broadcasted_iota(np.int32, (axis.outer, x.shape[axis.dim] // axis.outer), 1).ravel() + start
     inside = lax.bitwise_and(lax.ge(numbers, np.int32(0)), lax.lt(numbers, np.int32(length)))
-    return lax.broadcast_in_dim(inside, x.shape, (axis.dim,))
+    return _spread(inside, jax.typeof(x), axis.dim)
+
+
+def _spread(x: Any, like: Any, *dims: int) -> Any:
+    """`x` along `dims` of an array with the shape and the sharding of the type `like`."""
+    return placed(lax.broadcast_in_dim(x, like.shape, dims), like.sharding)

@@ -16,7 +16,7 @@ from jax import lax
 from autofit.graph import Graph, Node, Var, kinds, remembered, single_copies, spanning_ties, ties
 from autofit.graph.axes import STENCILS, Axis, Reach, Stencil, shifted, stencil
 from autofit.rewrite.split._linear import can_be_summed
-from autofit.rewrite.split._typed import has_reduced_type, is_explicitly_sharded
+from autofit.rewrite.split._typed import has_reduced_type
 from autofit.rewrite.tiles._find import can_be_tiled, size
 from autofit.rewrite.tiles._regions import without_barriers
 
@@ -66,7 +66,8 @@ def space_of(graph: Graph, tile: int) -> "Space | None":
 
 def _as_slices(node: Node, tile: int) -> Iterator[Node]:
     """Each part of a `split` is then stored or made again by itself."""
-    if node.op != "split" or size(node.inputs[0]) <= tile or not _can_run(node):
+    is_wide = node.op == "split" and size(node.inputs[0]) > tile and _can_run(node)
+    if not is_wide or node.inputs[0].sharded_over(node.params["axis"]):
         yield node
         return
     start = [0] * len(node.inputs[0].shape)
@@ -78,8 +79,8 @@ def _as_slices(node: Node, tile: int) -> Iterator[Node]:
 
 
 def _can_run(node: Node) -> bool:
-    is_plain = node.op in _ON_SLABS and can_be_tiled(node)
-    return is_plain and not (is_explicitly_sharded(node) or has_reduced_type(node))
+    """A `reshard` may change the mesh of a type, and one loop has one mesh."""
+    return node.op in _ON_SLABS and node.op != "reshard" and can_be_tiled(node) and not has_reduced_type(node)
 
 
 def _can_cut(node: Node, found: Stencil) -> bool:
