@@ -8,7 +8,8 @@ import pytest
 from helpers import assert_same, normal, run
 from test_tiles import checked, product_flops, tiles, widest
 
-from autofit import graph
+from autofit import Plan, graph
+from autofit.rewrite import rewrite
 from autofit.rewrite.tiles._lengths import at_whole_length
 
 TOKENS, VOCABULARY = 128, 2304
@@ -128,6 +129,15 @@ def test_logits_are_tiled_and_seldom_made_again(loss_fn, batch, most):
     before, after = checked(*step_for(loss_fn, batch), tiles(8))
     assert widest(after) <= widest(before) / 4
     assert product_flops(after) <= most * product_flops(before)
+
+
+@pytest.mark.parametrize("loss_fn", [distilled, lambda logits, _, tokens: next_token(logits, tokens)])
+def test_under_bf16_whose_barriers_lie_between_the_shifts(loss_fn):
+    step, args = step_for(loss_fn, 1)
+    traced = graph.trace(step, *args)
+    before, after = (rewrite(traced, plan) for plan in (Plan(bf16=True), tiles(8, bf16=True)))
+    assert_same(run(before, *args), run(after, *args), 2e-2)
+    assert widest(after) <= widest(before) / 4
 
 
 def one_row_apart(logits, *_):

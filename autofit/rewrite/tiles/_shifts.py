@@ -21,6 +21,7 @@ from autofit.rewrite.split._resize import resized
 from autofit.rewrite.split._rows import Rows
 from autofit.rewrite.tiles._find import size
 from autofit.rewrite.tiles._lengths import at_whole_length, is_read_in_several_ways, shifted_elements
+from autofit.rewrite.tiles._regions import without_barriers
 from autofit.rewrite.tiles._written import written_as
 
 _MOVES = frozenset({"transpose", "reshape", "squeeze", "broadcast_in_dim", "sharding_constraint"})
@@ -54,6 +55,12 @@ def with_shifts_outside(graph: Graph, wide: Collection[Var]) -> Graph:
 
     Slicing early makes the value once for each way in which it is read. `_lengths.py` makes it once.
     """
+    bare = without_barriers(graph, wide)  # No shift passes one, and the loops would drop them anyway.
+    result = _with_shifts_moved(bare, wide)
+    return graph if result is bare else result
+
+
+def _with_shifts_moved(graph: Graph, wide: Collection[Var]) -> Graph:
     mover = Mover(graph, wide)
     for node in graph.nodes:
         mover.add(node)
