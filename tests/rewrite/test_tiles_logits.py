@@ -8,6 +8,7 @@ import pytest
 from helpers import assert_same, normal, run
 from test_tiles import checked, product_flops, tiles, widest
 
+import autofit
 from autofit import Plan, graph
 from autofit.rewrite import rewrite
 from autofit.rewrite.tiles._lengths import at_whole_length
@@ -134,9 +135,9 @@ def test_logits_are_tiled_and_seldom_made_again(loss_fn, batch, most):
 @pytest.mark.parametrize("loss_fn", [distilled, lambda logits, _, tokens: next_token(logits, tokens)])
 def test_under_bf16_whose_barriers_lie_between_the_shifts(loss_fn):
     step, args = step_for(loss_fn, 1)
-    traced = graph.trace(step, *args)
-    before, after = (rewrite(traced, plan) for plan in (Plan(bf16=True), tiles(8, bf16=True)))
-    assert_same(run(before, *args), run(after, *args), 2e-2)
+    traced, plans = graph.trace(step, *args), (Plan(bf16=True), tiles(8, bf16=True))
+    assert_same(*(autofit.apply(step, plan)(*args) for plan in plans), 2e-2)
+    before, after = (rewrite(traced, plan) for plan in plans)
     assert widest(after) <= widest(before) / 4
 
 
