@@ -8,6 +8,7 @@ from autofit.graph._fingerprint import fingerprint
 from autofit.graph._flow import closure, flow, links
 from autofit.graph._ir import BARRIER, OVERWRITE, Const, Graph, MeshAxis, Node, Var, is_read, pick, remembered
 from autofit.graph._meshes import ManualAxes, MeshMap, OtherDevices
+from autofit.graph._order import in_order
 from autofit.graph._placement import concrete_meshes, is_on_host, meshes, named_shardings, place, sharding_of
 from autofit.graph._program import Argument, Program
 from autofit.graph._prune import prune, restrict

@@ -1,8 +1,34 @@
-"""Putting a graph in the order that a memory-aware scheduler would run it."""
+"""Putting nodes in an order that can run, and in the one that a memory-aware scheduler would pick."""
+
+import heapq
+import itertools
 
 from autofit.graph._ir import Graph, Node, Var
+from autofit.graph._prune import prune
 from autofit.graph._roles import roles
 from autofit.graph.kinds import LIGHT
+
+
+def in_order(graph: Graph) -> Graph:
+    """`graph`, pruned, with each node put off until its operands are made. Effects keep their order."""
+    nodes = graph.nodes
+    maker = {v: i for i, node in enumerate(nodes) for v in node.outputs}
+    needs = [{maker[v] for v in node.inputs if v in maker} for node in nodes]
+    for earlier, later in itertools.pairwise(i for i, node in enumerate(nodes) if node.effectful):
+        needs[later].add(earlier)
+    waiting: list[list[int]] = [[] for _ in nodes]
+    for i, needed in enumerate(needs):
+        for j in needed:
+            waiting[j].append(i)
+    ready, ordered = [i for i, needed in enumerate(needs) if not needed], []
+    while ready:
+        ordered.append(nodes[i := heapq.heappop(ready)])
+        for j in waiting[i]:
+            needs[j].remove(i)
+            if not needs[j]:
+                heapq.heappush(ready, j)
+    assert len(ordered) == len(nodes)
+    return prune(graph.replace(nodes=ordered))
 
 
 def reorder(graph: Graph) -> Graph:

@@ -16,6 +16,7 @@ from autofit.graph import (
     Var,
     closure,
     flow,
+    in_order,
     kinds,
     prune,
     regions,
@@ -30,7 +31,6 @@ from autofit.rewrite.remat import recompute_bodies
 from autofit.rewrite.remat._cut import Problem
 from autofit.rewrite.tiles._invariants import with_invariants_inside
 from autofit.rewrite.tiles._positions import with_iotas
-from autofit.rewrite.tiles._regions import in_order
 from autofit.rewrite.tiles._step import insides
 
 

@@ -21,6 +21,6 @@ from autofit.rewrite.layerwise._fuse import (
     why_not_fused,
 )
 from autofit.rewrite.layerwise._groups import LAYERS, finishing
-from autofit.rewrite.layerwise._join import in_order, joined, new_loop
+from autofit.rewrite.layerwise._join import joined, new_loop
 from autofit.rewrite.layerwise._later import Shape, in_new_loops, layered, with_products_by_layer
 from autofit.rewrite.layerwise._tables import read_in_tiles, tables, tile_sizes, updated_in_tiles

@@ -7,13 +7,12 @@ The loop still takes and gives whole stacks. A result that is to take an operand
 `overwrite` in the body, so that the rewrites that follow see an ordinary `scan`.
 """
 
-import heapq
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 
 from jax import lax
 
-from autofit.graph import OVERWRITE, Const, Graph, Node, Var, prune
+from autofit.graph import OVERWRITE, Const, Graph, Node, Var, in_order
 from autofit.graph.axes import Axis, Slicing
 from autofit.rewrite.layerwise._groups import Group
 from autofit.rewrite.layerwise._parts import on_part
@@ -48,7 +47,7 @@ def joined(graph: Graph, loop: Node, groups: Sequence[Group], replaces: Mapping[
         [without_results(n, gone) for n in graph.nodes if n is not loop and (n in earlier) == side]
         for side in (True, False)
     )
-    return prune(graph.replace(nodes=in_order([*head, *builder.nodes(), *tail])))
+    return in_order(graph.replace(nodes=[*head, *builder.nodes(), *tail]))
 
 
 class _Builder:
@@ -128,24 +127,3 @@ class _Builder:
 
 def _reshape(node: Node, v: Var, result: Var) -> Node:
     return node.helper("reshape", [v], [result], new_sizes=result.shape, dimensions=None)
-
-
-def in_order(nodes: Sequence[Node]) -> list[Node]:
-    """`nodes`, each put off until its operands are made. Effects keep their order."""
-    maker = {v: i for i, node in enumerate(nodes) for v in node.outputs}
-    needs = [{maker[v] for v in node.inputs if v in maker} for node in nodes]
-    for earlier, later in itertools.pairwise(i for i, node in enumerate(nodes) if not node.repeatable):
-        needs[later].add(earlier)
-    waiting: list[list[int]] = [[] for _ in nodes]
-    for i, needed in enumerate(needs):
-        for j in needed:
-            waiting[j].append(i)
-    ready, ordered = [i for i, needed in enumerate(needs) if not needed], []
-    while ready:
-        ordered.append(nodes[i := heapq.heappop(ready)])
-        for j in waiting[i]:
-            needs[j].remove(i)
-            if not needs[j]:
-                heapq.heappush(ready, j)
-    assert len(ordered) == len(nodes)
-    return ordered

@@ -16,10 +16,10 @@ import numpy as np
 from jax import lax
 
 from autofit._base.scopes import TILES_SCOPE
-from autofit.graph import OVERWRITE, Const, Graph, Node, Var, kinds, prune
+from autofit.graph import OVERWRITE, Const, Graph, Node, Var, in_order, kinds
 from autofit.graph.axes import Axis, Slicing
 from autofit.rewrite.layerwise._groups import CHEAP, Cut, Group, stacks
-from autofit.rewrite.layerwise._join import in_order, new_loop, without_results
+from autofit.rewrite.layerwise._join import new_loop, without_results
 from autofit.rewrite.layerwise._parts import on_part
 from autofit.rewrite.split import WIDE, Rows, identity, is_widened, wide_params
 
@@ -78,7 +78,7 @@ def in_tiles(graph: Graph, group: Group, rows: int, size: int, places: Places, a
         last.helper("convert_element_type", [end], [v], new_dtype=v.dtype) for v, end in rounded.items()
     ]
     rest = [without_results(node, ends) for node in graph.nodes]
-    return prune(graph.replace(nodes=in_order([*rest[:at], *nodes, *rest[at:]])))
+    return in_order(graph.replace(nodes=[*rest[:at], *nodes, *rest[at:]]))
 
 
 def _first_total(node: Node, slicing: Slicing) -> list[Node]:

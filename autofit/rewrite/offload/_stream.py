@@ -6,7 +6,7 @@ norm, gets a loop over the layers of its own. The update of any other array is g
 
 from collections.abc import Collection
 
-from autofit.graph import Graph, Node, Var, closure, kinds, roles
+from autofit.graph import Graph, Node, Var, closure, in_order, kinds, roles
 from autofit.rewrite import layerwise
 from autofit.rewrite.layerwise import LAYERS, Shape
 
@@ -44,4 +44,4 @@ def by_array(graph: Graph) -> Graph:
         if node not in due:
             beside = lambda n: (other for v in (*n.inputs, *n.outputs) for other in at[v])  # noqa: E731
             due.update(dict.fromkeys(closure([node], beside) if node in late else [node], i))
-    return graph.with_nodes(layerwise.in_order(sorted(graph.nodes, key=due.__getitem__)))
+    return in_order(graph.with_nodes(sorted(graph.nodes, key=due.__getitem__)))

@@ -16,11 +16,10 @@ from typing import NamedTuple
 
 from jax import lax
 
-from autofit.graph import Const, Graph, Node, Var, closure, kinds, prune, remembered
+from autofit.graph import Const, Graph, Node, Var, closure, in_order, kinds, prune, remembered
 from autofit.rewrite.split._known import is_zero
 from autofit.rewrite.split._linear import LINEAR
 from autofit.rewrite.tiles._find import SMALLEST, WIDER, size
-from autofit.rewrite.tiles._regions import in_order
 
 _ADDS = ("add", "add_any")
 

@@ -18,6 +18,7 @@ from autofit.graph import (
     closure,
     concrete_meshes,
     fingerprint,
+    in_order,
     is_fallback,
     kinds,
     remembered,
@@ -30,7 +31,7 @@ from autofit.rewrite.tiles._find import KINDS, Wide, find_wide, size
 from autofit.rewrite.tiles._invariants import with_invariants_inside
 from autofit.rewrite.tiles._lengths import is_read_in_several_ways
 from autofit.rewrite.tiles._picks import with_picks_compared
-from autofit.rewrite.tiles._regions import Region, Regions, in_order, without_barriers
+from autofit.rewrite.tiles._regions import Region, Regions, without_barriers
 from autofit.rewrite.tiles._shifts import with_shifts_outside
 from autofit.rewrite.tiles._sizes import Sizes
 

@@ -12,11 +12,10 @@ such a run of readers, with all that makes their wide operands from narrow value
     dv = weights.T @ dout                         reader: a second region, which makes the weights again
 """
 
-from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from autofit.graph import BARRIER, Const, Graph, Node, Var, kinds, prune, restrict, single_copies, ties
+from autofit.graph import BARRIER, Graph, Node, Var, kinds, prune, restrict, single_copies, ties
 from autofit.rewrite.tiles._find import Wide
 from autofit.rewrite.tiles._positions import from_positions, masks
 
@@ -202,21 +201,3 @@ class _Copy:
         self.operands.append(v)
         self.inputs.append(v.like())
         return self.inputs[-1]
-
-
-def in_order(graph: Graph) -> Graph:
-    """A loop gives all its results at its end, so whatever read one of them earlier must wait for it."""
-    known, nodes = set(graph.inputs), []
-    waiting: defaultdict[Var, list[Node]] = defaultdict(list)
-    for arriving in graph.nodes:
-        pending = deque([arriving])
-        while pending:
-            node = pending.popleft()
-            if missing := next((v for v in node.inputs if v not in known and not isinstance(v, Const)), None):
-                waiting[missing].append(node)
-                continue
-            nodes.append(node)
-            known.update(node.outputs)
-            pending.extend(reader for v in node.outputs for reader in waiting.pop(v, ()))
-    assert not waiting
-    return prune(graph.replace(nodes=nodes))

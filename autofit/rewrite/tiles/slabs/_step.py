@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from autofit.cost import REFERENCE, node_flops
-from autofit.graph import Graph, Node, kinds, remembered
+from autofit.graph import Graph, Node, in_order, kinds, remembered
 from autofit.rewrite._broadcasts import sink_broadcasts
 from autofit.rewrite.remat import recompute_bodies
 from autofit.rewrite.tiles._find import SMALLEST, size
-from autofit.rewrite.tiles._regions import in_order
 from autofit.rewrite.tiles.slabs._run import as_loop
 from autofit.rewrite.tiles.slabs._schedule import Scheduler
 from autofit.rewrite.tiles.slabs._space import space_of, spatial_dims
