@@ -37,7 +37,7 @@ def test_a_step_that_fits_gets_a_faster_plan_and_the_same_values(capsys):
 @pytest.mark.slow
 def test_checkpoints_are_loosened_as_far_as_the_budget_allows():
     free = autofit.fit_memory(step_under(), objective="throughput").tune(*ARGS)
-    budget = (free.probes[0].peak_bytes + free.peak_bytes) // 2
+    budget = int(0.8 * free.peak_bytes)
     report = autofit.fit_memory(step_under(), budget, objective="throughput").tune(*ARGS)
     assert report.peak_bytes <= budget < free.peak_bytes
     assert report.plan.drop_checkpoints and report.slowdown < 1

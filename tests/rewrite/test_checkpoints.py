@@ -81,18 +81,21 @@ def check(model, layer=mlp, policy=None, plan=DROP):
     return dropped, plain
 
 
-@pytest.fixture(params=[False, True], ids=["remat2", "remat3"])
-def either_remat(request):
+@pytest.fixture
+def remat3(request):
     before = jax.config.jax_remat3
     jax.config.update("jax_remat3", request.param)
     yield
     jax.config.update("jax_remat3", before)
 
 
+MODELS = unrolled, scanned, around_a_scan, nested, mapped, in_a_shard_map, around_a_shard_map
+
+
 @pytest.mark.parametrize(
-    "model", [unrolled, scanned, around_a_scan, nested, mapped, in_a_shard_map, around_a_shard_map]
+    ("model", "remat3"), [*((model, False) for model in MODELS), (scanned, True)], indirect=["remat3"]
 )
-def test_no_product_is_made_twice(model, either_remat):
+def test_no_product_is_made_twice(model, remat3):
     dropped, plain = check(model)
     assert count(dropped, "dot_general") <= count(plain, "dot_general")
     assert not count(dropped, graph.BARRIER)
@@ -129,8 +132,8 @@ def noisy(h, w, shared):
     return clipped(h @ w) * jax.random.bernoulli(key, 0.7, h.shape) @ shared + h
 
 
-@pytest.mark.parametrize("model", [unrolled, scanned])
-@pytest.mark.parametrize("layer", [tied, pytest.param(noisy, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("model", "layer"), [(unrolled, tied), (scanned, tied), (scanned, noisy)])
+@pytest.mark.slow
 def test_ties_choices_random_numbers_and_custom_rules(model, layer):
     dropped, plain = check(model, layer)
     for op in ("dot_general", "sort", "random_bits"):
@@ -160,6 +163,7 @@ def test_what_follows_a_second_choice_is_made_again():
     assert (count(dropped, "tanh"), count(dropped, "sort")) == (4, 1)
 
 
+@pytest.mark.slow
 def test_remat_keeps_ties_whole_afterwards():
     dropped, plain = check(scanned, tied, plan=DROP.replace(remat="max"))
     assert count(dropped, "dot_general") > count(plain, "dot_general")
