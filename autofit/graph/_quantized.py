@@ -1,6 +1,6 @@
 """Finding the floats that are made from quantized weights, as in `codes.astype(bf16) * scales`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -27,12 +27,15 @@ class _Origin(NamedTuple):
     sources: frozenset[Var]
 
 
-def dequantized(nodes: Iterable[Node]) -> dict[Var, list[Node]]:
-    """Each dequantized matrix, with the nodes that make it, in order. They read only what is far smaller."""
+def dequantized(nodes: Iterable[Node], tied: Collection[Var]) -> dict[Var, list[Node]]:
+    """Each dequantized matrix, with the nodes that make it, in order. They read only what is far smaller.
+
+    They can run twice, as none makes a `tied` value, such as a weight that meets its own maximum.
+    """
     origins: dict[Var, _Origin] = {}
     order: dict[Node, int] = {}
     for i, node in enumerate(nodes):
-        if not _may_unpack(node):
+        if not _may_unpack(node) or any(v in tied for v in node.outputs):
             continue
         order[node] = i
         read = (origins[v].sources if v in origins else [v] for v in node.inputs if v.shape)

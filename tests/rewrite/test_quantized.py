@@ -10,6 +10,7 @@ from quantized import gradients, with_qlora
 import autofit
 from autofit import Plan, graph, targets
 from autofit.rewrite import for_backend, rewrite
+from autofit.rewrite.remat import dequantized_late
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:qwix")
 TILES = Plan(tiles={"hidden layers": 8})
@@ -65,6 +66,33 @@ def test_a_weight_that_is_compared_with_its_own_maximum_stays_one_value():
     nodes = list(rewrite(traced, Plan(2)).walk())
     (compared,), (searched,) = ([n.inputs[0] for n in nodes if n.op == op] for op in ("eq", "reduce_max"))
     assert compared is searched
+
+
+def test_microbatches_do_not_remake_a_weight_that_meets_its_own_minimum():
+    """A second copy, rounded otherwise, would lie below that minimum."""
+
+    def loss(bias, x, codes, scales, zeros):
+        w = codes * scales + zeros
+        return jnp.tanh(x @ jnp.sqrt(w - w.min(0)) / 64 + bias).mean()
+
+    codes = jax.random.bits(jax.random.key(0), (64, 64), jnp.uint8)
+    args = normal(64), normal(8, 64), codes, normal(1, 64) / 77, normal(1, 64, seed=3)
+    step = jax.jit(jax.grad(loss))
+    rewritten = rewrite(graph.trace(step, *args), Plan(2))
+    assert count(rewritten, "tanh") == 2 and count(rewritten, "sqrt") == 1
+    assert_same(step(*args), autofit.apply(step, Plan(2))(*args))
+
+
+def test_a_weight_stays_one_value_if_its_tie_is_decided_outside_its_loop():
+    def places_of_maxima(codes, scales):
+        def layer(w):
+            return (w := packed_in_bytes(*w)), w.max()
+
+        weights, maxima = jax.lax.map(layer, (codes, scales))
+        return weights == maxima[:, None, None]
+
+    traced = graph.trace(places_of_maxima, jnp.ones((3, 64, 32), jnp.uint8), normal(3, 1, 64))
+    assert count(dequantized_late(traced), "gather") == count(traced, "gather")
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ JAX keeps a dequantized weight for the backward pass, like any other operand of 
 holding the whole model in floats. Making it again costs one pass over the weight, so every rewrite does.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 
 from autofit import _compat as compat
@@ -25,45 +26,50 @@ from autofit.rewrite.remat._cut import Problem
 from autofit.rewrite.remat._loops import move_body, rewrite_pairs
 
 
-def dequantized_late(graph: Graph) -> Graph:
-    """`graph`, in which each reader of a dequantized weight has a copy of its own, made just before it."""
-    return _dequantized_late(graph) if any(map(is_quantized, graph.inputs)) else graph
+def dequantized_late(graph: Graph, tied: frozenset[Var] = frozenset()) -> Graph:
+    """`graph`, in which each reader of a dequantized weight has a copy of its own, made just before it.
+
+    A body is told which of its values are `tied`, as a tie may be decided outside it.
+    """
+    return _dequantized_late(graph, tied) if any(map(is_quantized, graph.inputs)) else graph
 
 
 @remembered
-def _dequantized_late(graph: Graph) -> Graph:
-    graph = rewrite_pairs(graph, _unstacked)
+def _dequantized_late(graph: Graph, tied: frozenset[Var]) -> Graph:
+    graph = rewrite_pairs(graph, functools.partial(_unstacked, tied=tied | tied_values(graph)))
+    tied |= tied_values(graph)
     readers, nodes = graph.consumers(), list[Node]()
-    for node, recipe in _with_recipes(graph):
+    for node, recipe in _with_recipes(graph, tied):
         names: dict[Var, Var] = {}
         others = {other for step in recipe for v in step.outputs for other in readers[v]} - {node, *recipe}
         if others or recipe != nodes[len(nodes) - len(recipe) :]:
             nodes += [step.cloned(names) for step in recipe]
-        nodes.append(node.rewired(names).map_bodies(dequantized_late))
+        nodes.append(node.rewired(names).map_bodies(lambda body: dequantized_late(body, _within(body, tied))))
     return prune(graph.with_nodes(nodes))
 
 
-def _recipes(graph: Graph) -> dict[Var, list[Node]]:
-    """A weight that is compared with its own maximum, say, must stay one value."""
-    found = dequantized(graph.nodes)
-    tied = tied_values(graph) if found else frozenset()
-    return {v: nodes for v, nodes in found.items() if all(tied.isdisjoint(n.outputs) for n in nodes)}
+def _within(body: Graph, values: frozenset[Var]) -> frozenset[Var]:
+    """Plans share bodies, and with these alone they share what is made of them too."""
+    return values.intersection(v for node in body.walk() for v in node.outputs)
 
 
-def _with_recipes(graph: Graph) -> Iterator[tuple[Node, list[Node]]]:
+def _with_recipes(graph: Graph, tied: frozenset[Var]) -> Iterator[tuple[Node, list[Node]]]:
     """Each node, with those that make the finished weights that it reads."""
-    recipes = _recipes(graph)
+    recipes = dequantized(graph.nodes, tied)
     unpacking = {step for recipe in recipes.values() for step in recipe}
     for node in graph.nodes:
         steps = () if node in unpacking else (step for v in node.inputs for step in recipes.get(v, ()))
         yield node, list(dict.fromkeys(steps))
 
 
-def _unstacked(first: Node, second: Node, stacks: list[Var]) -> tuple[list[Node], list[Node]]:
+def _unstacked(
+    first: Node, second: Node, stacks: list[Var], tied: frozenset[Var]
+) -> tuple[list[Node], list[Node]]:
     """A loop over layers stacks their weights for the backward loop, which is to make its own."""
     if first.op != "scan":
         return [first], [second]
-    recipes, steps = _recipes(first.body), dict(zip(first.outputs, first.body.outputs))
+    recipes = dequantized(first.body.nodes, tied | tied_values(first.body))
+    steps = dict(zip(first.outputs, first.body.outputs))
     if not (weights := [v for v in stacks if steps[v] in recipes]):
         return [first], [second]
     unpacking = {node for v in weights for node in recipes[steps[v]]}
@@ -86,7 +92,7 @@ def with_dequantizing_held(graph: Graph) -> Graph:
         return graph
     ready: dict[Var, int] = {}  # For each value, the position of the last kernel that it waits for.
     nodes: list[Node] = []
-    for i, (node, recipe) in enumerate(_with_recipes(graph)):
+    for i, (node, recipe) in enumerate(_with_recipes(graph, tied_values(graph))):
         if node.op in kinds.LIGHT:
             last = max((ready.get(v, 0) for v in node.inputs), default=0)
             nodes.append(node)

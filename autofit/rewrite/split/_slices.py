@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -29,9 +29,11 @@ _EXPANDING = kinds.VIEWS | {"broadcast_in_dim", "iota", BARRIER}
 class PassRunner:
     """Runs `this` pass of a sliced graph, in so many `slices`, on a batch that lies as `spread` says."""
 
-    def __init__(self, sliced: SlicedGraph, this: Pass, slices: int, spread: Spread) -> None:
+    def __init__(
+        self, sliced: SlicedGraph, this: Pass, slices: int, spread: Spread, tied: Collection[Var]
+    ) -> None:
         self.sliced, self.this, self.slices, self.spread = sliced, this, slices, spread
-        self.nodes = [*self._expansions(), *this.nodes]
+        self.nodes = [*self._expansions(tied), *this.nodes]
         made = {v for node in self.nodes for v in node.outputs}
         # A scan may be run again for its rows. What an earlier pass finished is still read as that left it.
         made -= this.finished
@@ -45,14 +47,14 @@ class PassRunner:
             if sliced.partial.get(v) == "sum" and is_widened("sum", v.dtype) and v.elements
         }
 
-    def _expansions(self) -> list[Node]:
+    def _expansions(self, tied: Collection[Var]) -> list[Node]:
         """Broadcasts, barriers and dequantizing that see no rows. Outside the loop they would be stored."""
         makers = {
             v: node for node in self.sliced.nodes if node not in self.sliced.slicings for v in node.outputs
         }
         found: dict[Node, None] = {}
         counted = _from_positions(makers) if self.spread.axes else set()
-        recipes = dequantized(dict.fromkeys(makers.values())).values()
+        recipes = dequantized(dict.fromkeys(makers.values()), tied).values()
         counted.update(v for recipe in recipes for node in recipe for v in node.outputs)
 
         def visit(v: Var) -> None:

@@ -22,6 +22,7 @@ from autofit.graph import (
     read,
     regions,
     source_line,
+    tied_values,
 )
 from autofit.graph.axes import Axis
 from autofit.graph.batch import Follower, is_transparent
@@ -181,7 +182,6 @@ class _Runner(Evaluator):
                 self.step(node, env)
             if this.in_slices and this.results:
                 with this.nodes[0].context.manager:
-                    env.update(
-                        zip(this.results, PassRunner(split.sliced, this, self.slices, spread).run(env))
-                    )
+                    runner = PassRunner(split.sliced, this, self.slices, spread, tied_values(graph))
+                    env.update(zip(this.results, runner.run(env)))
         return [read(env, v) for v in graph.outputs]
