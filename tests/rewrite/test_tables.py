@@ -5,15 +5,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import assert_same, compiled_bytes, normal
+from helpers import assert_same, compiled_bytes, count, normal
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from layered import ADAMW, CLIPPED, rewritten, step_of, trained
 
 import autofit
 from autofit import Plan, cost, targets
-from autofit.graph import Program, is_tiled, trace
+from autofit.graph import BARRIER, Program, is_tiled, trace
+from autofit.graph.axes import Axis
 from autofit.planner import Costing, Options
 from autofit.rewrite import TECHNIQUES, Rewriter, Stage, rewrite
+from autofit.rewrite.layerwise import read_in_tiles
 
 ROWS, WIDTH = 1009, 8  # A prime, so some rows are left over.
 TILED = Plan(table_tiles=4)
@@ -112,6 +114,39 @@ def test_indices_out_of_range_mean_what_they_did(mode, dtype):
     check(step_of(MOMENTUM, loss), arguments(MOMENTUM, ids), TILED.replace(offload=ALL), steps=1)
 
 
+def test_a_mask_that_is_made_from_a_table_is_looked_up_in_tiles():
+    def loss(params, ids):
+        return jnp.sum(jnp.sin(params["table"][ids]), where=(params["table"] > 0)[ids])
+
+    check(step_of(MOMENTUM, loss), arguments(MOMENTUM), TILED.replace(offload=ALL), steps=1)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_logits_are_made_once_if_they_meet_their_maximum_outside_their_loop(is_tied):
+    def step(table, hidden):
+        logits, maxima = jax.lax.map(lambda h: (x := h @ table.T, x.max(1, keepdims=True)), hidden)
+        return logits == maxima if is_tied else (logits, maxima)
+
+    graph = trace(step, normal(ROWS, WIDTH), normal(3, 4, WIDTH))
+    tiled = read_in_tiles(graph, {graph.inputs[0]: (Axis(0), 252)}, lambda *_: True)
+    assert (count(tiled, "dot_general") == 3) == is_tied
+
+
+def test_a_barrier_that_forces_a_rounding_stays():
+    """Without it a GPU's compiler drops both casts, and the error that Kahan's sum carries is always 0."""
+
+    def step(params, state, ids):
+        updates, momentum = MOMENTUM.update(jax.grad(looked_up)(params, ids), state[0])
+        exact = params["table"] + updates["table"] + state[1]
+        rounded = jax.lax.optimization_barrier(exact.astype(jnp.bfloat16)).astype(float)
+        return params | {"table": rounded}, (momentum, exact - rounded)
+
+    params, state, ids = arguments(MOMENTUM)
+    graph = rewritten(step, (params, (state, params["table"]), ids), TILED)
+    assert any(map(is_tiled, graph.nodes))
+    assert [v.dtype for n in graph.walk() if n.op == BARRIER for v in n.inputs] == [jnp.bfloat16]
+
+
 @pytest.mark.slow
 def test_a_table_that_is_cast_is_cast_in_tiles():
     def loss(params, ids):
@@ -178,6 +213,15 @@ def test_inside_a_shard_map():
     args = jax.device_put(arguments(MOMENTUM, IDS[:8]), NamedSharding(mesh, whole))
     assert held_whole(rewritten(step, args, TILED)) == ["shard_map"] * 2
     assert_same(trained(step, args, 1), trained(autofit.apply(step, TILED), args, 1))
+
+
+def test_a_shard_map_that_only_hands_a_table_on():
+    def step(params, state, ids):
+        whole, mesh = PartitionSpec(), jax.make_mesh((2,), ("data",), axis_types=(AxisType.Auto,))
+        same = jax.shard_map(lambda x: x, mesh=mesh, in_specs=whole, out_specs=whole)
+        return same(params), state, looked_up(params, ids)
+
+    assert not any(map(is_tiled, rewritten(step, arguments(optax.sgd(0.1)), TILED).walk()))
 
 
 def test_a_search_with_ample_room_spends_nothing_on_tables():

@@ -82,8 +82,8 @@ def groups(graph: Graph, loop: Node, seeds: Iterable[Var]) -> list[Group]:
     return _grouped(graph, _following(graph, loop, dict.fromkeys(seeds, LAYERS), BY_LAYER), BY_LAYER)
 
 
-def finishing(graph: Graph, loop: Node, seeds: Mapping[Var, Axis], cut: Cut = BY_LAYER) -> list[Group]:
-    """The part of that which leads to an output or to a reduction. `loop` need not be in `graph` yet."""
+def finishing(graph: Graph, loop: Node | None, seeds: Mapping[Var, Axis], cut: Cut = BY_LAYER) -> list[Group]:
+    """The part of that which leads to an output or to a reduction. With no `loop`, it is for a new one."""
     found, outputs, makers = _following(graph, loop, seeds, cut), set(graph.outputs), _makers(graph)
     last = [
         node for node, at in found.items() if at.reduce or outputs & stacks(node.outputs, at.outputs).keys()
@@ -109,13 +109,14 @@ def why_outside(graph: Graph, loop: Node, seeds: Iterable[Var]) -> str:
     return ""
 
 
-def _following(graph: Graph, loop: Node, seeds: Mapping[Var, Axis], cut: Cut) -> dict[Node, Slicing]:
+def _following(graph: Graph, loop: Node | None, seeds: Mapping[Var, Axis], cut: Cut) -> dict[Node, Slicing]:
     layered = {v: axis for v, axis in seeds.items() if not v.sharded_over(axis.dim)}
-    inside = set(loop.outputs).intersection(layered)
-    early, late = _needed_before(graph, loop), set(loop.outputs) - inside
+    results = set(loop.outputs if loop else ())
+    inside = results.intersection(layered)
+    early, late = _needed_before(graph, loop), results - inside
     found: dict[Node, Slicing] = {}
     for node in graph.nodes:
-        if node is loop or node in early:
+        if node in early:
             continue
         follows = not layered.keys().isdisjoint(node.inputs)
         is_late = not node.repeatable or not late.isdisjoint(node.inputs)
@@ -162,9 +163,9 @@ def stacks(values: Iterable[Var], axes: Iterable[Axis | None]) -> dict[Var, Axis
     return {v: axis for v, axis in zip(values, axes) if axis}
 
 
-def _needed_before(graph: Graph, loop: Node) -> Collection[Node]:
-    """The nodes that `loop` needs, and those that an effect before it does. A new loop follows the model."""
-    if loop in _positions(graph):
+def _needed_before(graph: Graph, loop: Node | None) -> Collection[Node]:
+    """`loop`, what it needs, and what an effect before it does. A new loop follows the model."""
+    if loop:
         first = [loop, *(node for node in graph.nodes[: _positions(graph)[loop]] if not node.repeatable)]
     else:
         update = roles(graph).update

@@ -24,7 +24,7 @@ def in_new_loops(graph: Graph, aliases: Aliases, shapes: Collection[Shape]) -> G
             seeds = {
                 v: LAYERS for v in (*graph.inputs, *stored) if v.shape in shapes and v.shape[0] == length
             }
-            if not (found := finishing(graph, new_loop(graph.nodes[-1], length), seeds)[:1]):
+            if not (found := finishing(graph, None, seeds)[:1]):
                 break
             loop = new_loop(next(iter(found[0].slicings)), length)
             graph = joined(graph, loop, found, replacements(graph, loop, found, aliases))

@@ -26,6 +26,13 @@ def is_tied(graph: Graph, node: Node) -> bool:
     return node in ties(graph) or not tied_values(graph).isdisjoint(node.outputs)
 
 
+def is_tied_outside(graph: Graph, call: Node) -> bool:
+    """Whether a value that `call` makes is part of a tie that its body alone does not show."""
+    inside = set(call.body.walk())
+    made = {v for node in inside for v in node.outputs}
+    return any(node not in inside and not made.isdisjoint(tie.values) for node, tie in ties(graph).items())
+
+
 def slicings(graph: Graph, node: Node, known: Mapping[Var, Axis], by_index: bool) -> list[Slicing]:
     """The ways to run `node` on a part, given where the rows lie in some of its values.
 

@@ -10,10 +10,11 @@ The second loop treats the table's rows independently, so it can then run for on
 
 from collections.abc import Callable, Collection
 
-from autofit.graph import BARRIER, Const, Graph, Node, Var, prune, restrict, tied_values
+from autofit.graph import BARRIER, Const, Graph, Node, Var, flow, kinds, prune, restrict, tied_values
 from autofit.graph.axes import Axis
 from autofit.rewrite.layerwise._groups import with_feeders
 from autofit.rewrite.layerwise._tile_loop import RowCut
+from autofit.rewrite.split import is_narrow
 
 # Where the table's rows lie in a value that could be its gradient.
 RowsOf = Callable[[Var], Axis | None]
@@ -21,11 +22,17 @@ RowsOf = Callable[[Var], Axis | None]
 
 def with_sums_apart(graph: Graph, rows_of: RowsOf) -> Graph:
     """No barrier holds such a value either, as one does before the last, shorter microbatch."""
+    makers = flow(graph).maker
+
+    def is_freed(v: Var) -> bool:
+        """A barrier also makes XLA round to 16 bits what it has just computed, as Kahan's sum relies on."""
+        is_fused = v in makers and makers[v].op in kinds.LIGHT
+        return bool(rows_of(v)) and not (is_fused and is_narrow(v.dtype))
 
     def apart(node: Node) -> list[Node]:
-        if node.op == BARRIER and any(map(rows_of, node.inputs)):
-            copies = [node.helper("copy", [v], [u]) for v, u in zip(node.inputs, node.outputs) if rows_of(v)]
-            rest = restrict(node, [not rows_of(v) for v in node.inputs])
+        if node.op == BARRIER and any(map(is_freed, node.inputs)):
+            copies = [node.helper("copy", [v], [u]) for v, u in zip(node.inputs, node.outputs) if is_freed(v)]
+            rest = restrict(node, [not is_freed(v) for v in node.inputs])
             return [*copies, rest] if rest.inputs else copies
         after = []
         for v in node.scan_outputs(node.outputs)[0] if node.op == "scan" and node.bodies else ():

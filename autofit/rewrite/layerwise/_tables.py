@@ -28,8 +28,7 @@ from autofit.graph.axes import Axis, Slicing
 from autofit.rewrite.layerwise._copies import Enters, with_transposes_folded
 from autofit.rewrite.layerwise._fuse import Aliases, body_aliases, donations
 from autofit.rewrite.layerwise._groups import CHEAP, finishing, stacks, with_feeders
-from autofit.rewrite.layerwise._join import new_loop
-from autofit.rewrite.layerwise._parts import is_indexed, is_tied
+from autofit.rewrite.layerwise._parts import is_indexed, is_tied, is_tied_outside
 from autofit.rewrite.layerwise._sums import with_sums_apart
 from autofit.rewrite.layerwise._tile_loop import Places, RowCut, in_tiles
 
@@ -124,7 +123,9 @@ def _updated(graph: Graph, sizes: Sizes, aliases: Aliases, foreign: Collection[V
         inner = body_aliases(graph, node, aliases)
         pairs = ((node.inputs[i], node.body.inputs[i]) for i in inner.values())
         own = {u: sizes[v] for v, u in pairs if v in sizes and u.shape == v.shape}
-        return node.map_bodies(lambda body: _updated(body, own, inner)) if own else node
+        if not own or is_tied_outside(graph, node):
+            return node
+        return node.map_bodies(lambda body: _updated(body, own, inner))
 
     graph = graph.with_nodes(map(inside, graph.nodes))
     places = Places({graph.outputs[o]: graph.inputs[i] for o, i in aliases.items()}, foreign)
@@ -135,7 +136,7 @@ def _updated(graph: Graph, sizes: Sizes, aliases: Aliases, foreign: Collection[V
             heavy = (n for n in tiling.nodes if n.op not in kinds.LIGHT and phase(n) is not Phase.FORWARD)
             stored = (*tiling.inputs, *(v for node in heavy for v in node.outputs))
             seeds = {v: found for v in stored if (found := rows_of(v))}
-            if not (groups := finishing(tiling, new_loop(tiling.nodes[-1], rows), seeds, cut)):
+            if not (groups := finishing(tiling, None, seeds, cut)):
                 break
             graph = tiling = in_tiles(tiling, groups[0], rows, size, places, at=len(tiling.nodes))
     return graph
@@ -159,7 +160,9 @@ def read_in_tiles(graph: Graph, sizes: Sizes, enters: Enters, wanted: Wanted = l
             return node
         consts = node.scan_inputs(list(zip(node.inputs, node.body.inputs)))[0]
         own = {u: sizes[v] for v, u in consts if v in sizes and enters(node, u)}
-        return node.map_bodies(lambda body: read_in_tiles(body, own, enters, wanted)) if own else node
+        if not own or is_tied_outside(graph, node):
+            return node
+        return node.map_bodies(lambda body: read_in_tiles(body, own, enters, wanted))
 
     graph = graph.with_nodes(map(inside, graph.nodes))
     for table, (axis, size) in sizes.items():
@@ -180,7 +183,7 @@ def _readers(graph: Graph, known: dict[Var, Axis], cut: RowCut) -> Iterator[tupl
             continue
         if node.op == "gather" and is_indexed(node, axis := known.get(node.inputs[0])):
             if not is_tied(graph, node) and node.inputs[1] not in known:
-                yield node, Slicing((axis, None), (None,), "sum")
+                yield node, Slicing((axis, None), (None,), "or" if node.outputs[0].dtype == bool else "sum")
         elif slicing := cut.slicing(graph, node, known):
             if slicing.reduce or not cut.remakes(node, node.outputs[0]):
                 yield node, slicing

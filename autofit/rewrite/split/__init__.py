@@ -9,7 +9,7 @@ The constants, such as the divisor of a mean, are still the full batch's, and so
 
 from autofit.rewrite.split._choose import batch_labels
 from autofit.rewrite.split._opaque import is_opaque, with_independent_rows
-from autofit.rewrite.split._partials import COMBINE, WIDE, identity, is_widened, wide_params
+from autofit.rewrite.split._partials import COMBINE, WIDE, identity, is_narrow, is_widened, wide_params
 from autofit.rewrite.split._resize import resized
 from autofit.rewrite.split._rows import Rows
 from autofit.rewrite.split._splitter import Splitter

@@ -34,7 +34,7 @@ class Remat(Technique):
     name = "remat"
     stage = Stage.REMAT
     settings = ("remat", "remat_for")
-    idle = "No residual of a gradient can be dropped under this setting, or none need be. Try `remat='max'`"
+    idle = "No residual of a gradient can be dropped under this setting, or none need be"
 
     def apply(self, program: Program, plan: Plan) -> Program:
         cost = CostModel.from_summary(plan.remat_for) if plan.remat_for else REFERENCE
