@@ -61,6 +61,7 @@ REWRITES = {
 # Accumulating on the host and reading residuals back are where XLA has been silently wrong, or could be.
 OFFLOADS = {
     "state": Plan(microbatches=2, offload={"optimizer state": 1, "gradients": 1, "weights": 1}),
+    "tables": Plan(table_tiles=4, offload={"optimizer state": 1, "weights": 1}),
     "residuals": Plan(offload_residuals=1, residuals="inputs"),
 }
 COLUMNS = {
