@@ -91,6 +91,9 @@ LAYERS = {
     "maximum of pairs": lambda x, w: _pairs(x).max(1),
     "repeated": lambda x, w: x.repeat(2, 0),
     "nearest": lambda x, w: _resized(x, "nearest"),
+    "nearest, doubled": lambda x, w: jax.image.resize(
+        x, (*(2 * n for n in x.shape[:-1]), x.shape[-1]), "nearest"
+    ),
     "linear": lambda x, w: _resized(x, "linear"),
     "reflected": lambda x, w: conv(_padded(x, "reflect", (2, 1)), w, padding="VALID"),
     "periodic": lambda x, w: conv(_padded(x, "wrap"), w, padding="VALID"),

@@ -64,6 +64,75 @@ def test_what_reads_all_rows_runs_whole_between_loops():
     assert {"cumsum", "eq", "scan"} <= whole(after) and "conv_general_dilated" not in whole(after)
 
 
+def test_nearest_upsampling_by_a_whole_factor_holds_no_volume():
+    def loss(w, x):
+        h = jax.image.resize(jnp.tanh(conv(x, w)), (3 * 67, 2 * 9, 2), "nearest")
+        return jnp.sin(conv(h, w)).sum()
+
+    _, after = checked(jax.grad(loss), (normal(37), normal(*IMAGE)), Plan(slabs=7))
+    assert max(v.elements for node in after.nodes for v in node.outputs) < normal(*IMAGE).size
+
+
+@pytest.mark.parametrize("rows", [np.arange(400) % 200, np.arange(1, 401) // 2 % 200])
+def test_other_gathers_are_not_taken_for_upsampling(rows):
+    def loss(w, x):
+        return jnp.sin(conv(jnp.tanh(conv(x, w))[rows], w)).sum()
+
+    _, after = checked(jax.grad(loss), (normal(37), normal(200, 2)), Plan(slabs=4))
+    assert count(after, "gather") > 1
+
+
+def test_a_nan_in_a_row_that_nothing_reads_reaches_no_gradient():
+    x = normal(208, 2)
+    x[-1] = np.nan
+    step = jax.grad(lambda w, x: jnp.sin(conv(x, w, stride=2, padding="VALID")).sum())
+    _, after = checked(step, (normal(37), x), Plan(slabs=11))
+    assert "conv_general_dilated" not in whole(after)
+
+
+def in_loops(g, op):
+    return [node for loop in g.nodes for body in loop.bodies for node in body.nodes if node.op == op]
+
+
+def test_no_convolution_reads_a_nan_from_beyond_the_ends():
+    """One by FFT would spread it to every row."""
+
+    class Watching(graph.Evaluator):
+        def bind(self, node, args, params):
+            if node.op == "conv_general_dilated":
+                jax.debug.callback(lambda x: finite.append(np.isfinite(x).all()), args[0])
+            return super().bind(node, args, params)
+
+    finite, args = [], (normal(37), normal(*LINE))
+    before = graph.trace(lambda w, x: conv(x / jnp.abs(x), w, padding="VALID").sum(), *args)
+    jax.jit(lambda *args: Watching().graph(rewrite(before, Plan(slabs=4)), args))(*args)
+    jax.effects_barrier()
+    assert len(finite) > 1 and all(finite)
+
+
+def test_indices_from_beyond_the_ends_are_not_promised_to_be_unique():
+    def step(w, x):
+        rows = 2 * jnp.arange(len(x))
+        return jnp.zeros((422, 2)).at[rows].add(conv(x, w), indices_are_sorted=True, unique_indices=True)
+
+    _, after = checked(step, (normal(37), normal(*LINE)), Plan(slabs=4))
+    (scatter,) = in_loops(after, "scatter-add")
+    assert not scatter.params["unique_indices"] and not scatter.params["indices_are_sorted"]
+
+
+def test_a_tie_that_leaves_a_loop_is_made_from_one_copy():
+    def step(w, x):
+        def advance(scale, _):
+            h = conv(jnp.tanh(conv(jnp.tile(x, 8) * scale, w)), w)[:, :2] * scale
+            return scale + 1, (h.T, h.max(-1))
+
+        h, top = jax.lax.scan(advance, 1.0, length=2)[1]
+        return (h == top[:, None]).sum()
+
+    _, after = checked(step, (normal(37), normal(*LINE)), Plan(slabs=4))
+    assert count(after, "conv_general_dilated") == 4
+
+
 def test_less_memory_costs_more_convolutions():
     before = graph.trace(chain(*["same", "instance norm"] * 4), normal(37), normal(4096, 8))
     roomy, lean = (rewrite(before, Plan(slabs=32, slab_memory=share)) for share in (1, 0))

@@ -15,7 +15,6 @@ class Slabs(Technique):
     name = "slabs"
     stage = Stage.SLABS
     settings = ("slabs", "slab_memory")
-    idle = "No convolution, pool or stencil works along an axis that is not sharded"
     idle = "No volume that convolutions read can be cut along space"
 
     def apply(self, program: Program, plan: Plan) -> Program:

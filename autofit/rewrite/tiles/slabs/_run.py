@@ -83,15 +83,17 @@ class _OneSlab(Evaluator):
         args = [self._operand(v, axis, *run, env) for (v, axis, _), run in zip(uses, runs)]
         is_joined = node.op == "concatenate" and way.slicing.outputs[0] == Axis(node.params["dimension"])
         for i, (v, axis, reach) in enumerate(uses):
-            if axis and not is_joined and (way.slicing.reduce or _reads_padding(way, reach, axis.rows(v))):
-                args[i] = self._filled(args[i], _padding(node, way, i, args), axis, axis.rows(v), *runs[i])
-            elif axis and is_joined and i:
-                args[0] = self._filled(args[i], args[0], axis, axis.rows(v), *runs[i])
+            if axis and is_joined and i:
+                args[0] = self._filled(args[i], args[0], axis, range(axis.rows(v)), *runs[i])
+            elif axis and not is_joined and (kept := _kept_rows(node, way, reach, axis.rows(v))) is not None:
+                args[i] = self._filled(args[i], _padding(node, way, i, args), axis, kept, *runs[i])
         if is_joined:
             return args[0]
         sliced, slicing, (out,) = SlicedGraph(Labels(way.length, {})), way.slicing, node.outputs
         if (params := _for_rows(node, way, rows)) is not None:
             node, slicing = node.replace(params=params), Slicing(slicing.inputs, (None,), slicing.reduce)
+        if "indices_are_sorted" in node.params:  # Those beyond the ends are neither sorted nor unique.
+            node = node.replace(params={**node.params, "indices_are_sorted": False, "unique_indices": False})
         sliced.add(node, slicing)
         if slicing.reduce:
             sliced.partial[out], sliced.addends[node] = slicing.reduce, ADDENDS.get(node.op, ())
@@ -111,11 +113,11 @@ class _OneSlab(Evaluator):
         start, count = self._start(step, rows.start), min(len(rows), way.length)
 
         def put(dim: int, whole: Any, part: Any) -> Any:
-            if self._is_within(rows, step, way.length):
+            if self._is_within(rows, step, range(way.length)):
                 return lax.dynamic_update_slice_in_dim(whole, part, start, dim, allow_negative_indices=False)
             first = lax.clamp(np.int32(0), start, np.int32(way.length - count))
             moved = _window(part, dim, first - start, count)
-            own = _is_inside(moved, Axis(dim), first - start, len(rows))
+            own = _is_inside(moved, Axis(dim), first - start, range(len(rows)))
             part = lax.select(own, moved, _slice(whole, dim, first, count))
             return lax.dynamic_update_slice_in_dim(whole, part, first, dim, allow_negative_indices=False)
 
@@ -128,27 +130,33 @@ class _OneSlab(Evaluator):
             if maker := self.sweep.inner.get(v):
                 self._taken[key] = _part(env[v], axis, self.sweep.rows[maker], rows)
             else:
-                cut = _slice if self._is_within(rows, step, axis.rows(v)) else _window
+                cut = _slice if self._is_within(rows, step, range(axis.rows(v))) else _window
                 start, whole = self._start(step, rows.start), jnp.asarray(read(self.stored, v))
                 self._taken[key] = _on_rows(lambda dim, x: cut(x, dim, start, len(rows)), axis, whole)
         return self._taken[key]
 
-    def _is_within(self, rows: range, step: int, length: int) -> bool:
-        """Whether no slab has any of these rows beyond the ends."""
+    def _is_within(self, rows: range, step: int, kept: range) -> bool:
+        """Whether every slab has all of these rows among the `kept`."""
         slabs = self.sweep.slabs
-        return slabs[0] * step + rows.start >= 0 and slabs[-1] * step + rows.stop <= length
+        return slabs[0] * step + rows.start >= kept.start and slabs[-1] * step + rows.stop <= kept.stop
 
-    def _filled(self, x: Any, fill: Any, axis: Axis, length: int, rows: range, step: int) -> Any:
-        """`x`, which has these rows of so many, with `fill` beyond the ends."""
-        if self._is_within(rows, step, length):
+    def _filled(self, x: Any, fill: Any, axis: Axis, kept: range, rows: range, step: int) -> Any:
+        """`x`, which has these rows, with `fill` in all but the `kept`."""
+        if self._is_within(rows, step, kept):
             return x
-        is_inside = _is_inside(x, axis, self._start(step, rows.start), length)
+        is_inside = _is_inside(x, axis, self._start(step, rows.start), kept)
         return lax.select(is_inside, x, fill if np.ndim(fill) else _spread(fill, jax.typeof(x)))
 
 
-def _reads_padding(way: Stencil, reach: Reach, length: int) -> bool:
+def _kept_rows(node: Node, way: Stencil, reach: Reach, length: int) -> range | None:
+    """Those of an operand's `length` rows that the whole `node` reads. None if the others do no harm.
+
+    A NaN in any other would reach a sum, even times zero. So it would any row of a convolution by FFT.
+    """
     rows = reach.reads(way.in_blocks(range(way.length)))
-    return rows.start < 0 or rows.stop > length
+    is_mixed = way.slicing.reduce or (node.op == "conv_general_dilated" and reach != Reach())
+    kept = range(max(rows.start, 0), min(rows.stop, length))
+    return kept if is_mixed or kept != rows else None
 
 
 def _padding(node: Node, way: Stencil, position: int, args: Sequence[Any]) -> Any:
@@ -218,10 +226,10 @@ def _window(x: Any, dim: int, start: Any, count: int) -> Any:
     return _slice(padded, dim, start - first + np.int32(count), count)
 
 
-def _is_inside(x: Any, axis: Axis, start: Any, length: int) -> Any:
-    """Which entries of `x`, whose rows are numbered from `start`, lie in the first `length`."""
+def _is_inside(x: Any, axis: Axis, start: Any, kept: range) -> Any:
+    """Which entries of `x`, whose rows are numbered from `start`, lie in the `kept` rows."""
     numbers = lax.broadcasted_iota(np.int32, (axis.outer, x.shape[axis.dim] // axis.outer), 1).ravel() + start
-    inside = lax.bitwise_and(lax.ge(numbers, np.int32(0)), lax.lt(numbers, np.int32(length)))
+    inside = lax.bitwise_and(lax.ge(numbers, np.int32(kept.start)), lax.lt(numbers, np.int32(kept.stop)))
     return _spread(inside, jax.typeof(x), axis.dim)
 
 

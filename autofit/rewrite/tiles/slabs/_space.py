@@ -87,7 +87,7 @@ def _can_cut(node: Node, found: Stencil) -> bool:
     places = zip((*node.inputs, *node.outputs), (*found.slicing.inputs, *found.slicing.outputs))
     for v, axis in places:
         is_key = jax.dtypes.issubdtype(v.dtype, jax.dtypes.extended)
-        if axis and (is_key or v.sharded_over(axis.dim) or axis.rows(v) > _MOST_ROWS):
+        if axis and (is_key or axis.inner > 1 or v.sharded_over(axis.dim) or axis.rows(v) > _MOST_ROWS):
             return False
     is_empty = not all(v.elements for v in (*node.inputs, *node.outputs))
     return not is_empty and (found.slicing.reduce != "sum" or can_be_summed(node.outputs[0]))

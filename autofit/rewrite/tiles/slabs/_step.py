@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from autofit.cost import REFERENCE, node_flops
-from autofit.graph import Graph, Node, in_order, kinds, remembered
+from autofit.graph import Graph, Node, Var, in_order, kinds, remembered, spanning_ties
 from autofit.rewrite._broadcasts import sink_broadcasts
 from autofit.rewrite.remat import recompute_bodies
 from autofit.rewrite.tiles._find import SMALLEST, size
+from autofit.rewrite.tiles.slabs._repeats import with_repeats
 from autofit.rewrite.tiles.slabs._run import as_loop
 from autofit.rewrite.tiles.slabs._schedule import Scheduler
 from autofit.rewrite.tiles.slabs._space import space_of, spatial_dims
@@ -82,13 +83,17 @@ def _loop(graph: Graph, sweep: Sweep) -> list[Node]:
 
 @remembered
 def _prepared(graph: Graph, tile: int) -> Graph:
+    return _without_stacks(sink_broadcasts(with_repeats(graph)), tile)
+
+
+def _without_stacks(graph: Graph, tile: int) -> Graph:
     """`graph`, where a backward loop makes again the volumes that its forward loop would stack for it."""
     bodies = (body for node in graph.nodes for body in node.bodies if _widest(body) > tile)
     if repeated := {node for body in bodies for node in body.nodes}:
         graph = recompute_bodies(
             graph, REFERENCE, lambda problem, nodes: problem.closure(lambda n: nodes[n] in repeated)
         )
-    return graph.with_nodes(node.map_bodies(lambda body: _prepared(body, tile)) for node in graph.nodes)
+    return graph.with_nodes(node.map_bodies(lambda body: _without_stacks(body, tile)) for node in graph.nodes)
 
 
 def _peak(graph: Graph) -> int:
@@ -104,15 +109,18 @@ def _holder(graph: Graph, tile: int) -> Graph | None:
 def in_slabs(graph: Graph, count: int, share: float) -> Graph:
     """`graph` with its widest volume in `count` slabs, and within about that `share` of its memory."""
     tile = math.ceil(_widest(graph) / count)
-    ready = _prepared(sink_broadcasts(graph), tile)
+    ready = _prepared(graph, tile)
     holder = _holder(ready, tile)
-    return _in_slabs(ready, tile, share * _peak(holder)) if holder else graph
+    return _in_slabs(ready, tile, share * _peak(holder), spanning_ties(ready)) if holder else graph
 
 
-def _in_slabs(graph: Graph, tile: int, limit: float) -> Graph:
+def _in_slabs(graph: Graph, tile: int, limit: float, tied: set[Var]) -> Graph:
     def if_leaner(body: Graph) -> Graph:
-        """A body that hands all its volumes on has nothing to gain."""
-        return min(body, _in_slabs(body, tile, limit), key=_peak)
+        """A body that hands all its volumes on has nothing to gain. Nor can it see a tie decided outside."""
+        made = {v for node in body.nodes for v in node.outputs}
+        if tied.intersection(made).difference(spanning_ties(body), body.outputs):
+            return body
+        return min(body, _in_slabs(body, tile, limit, tied), key=_peak)
 
     loops: dict[Node, list[Node]] = {}
     if scheduler := _scheduler(graph, tile):
@@ -142,7 +150,7 @@ def slab_options(graph: Graph) -> list[SlabOption]:
 
 def _options(graph: Graph, count: int) -> Iterator[SlabOption]:
     tile = math.ceil(_widest(graph) / count)
-    ready = _prepared(sink_broadcasts(graph), tile)
+    ready = _prepared(graph, tile)
     if (holder := _holder(ready, tile)) and (scheduler := _scheduler(holder, tile)):
         for schedule in scheduler.front:
             share = math.ceil(1000 * schedule.peak / max(_peak(holder), 1)) / 1000
