@@ -9,6 +9,8 @@ import pytest
 from helpers import assert_same, count, normal, run
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 import autofit
 from autofit import Plan, graph
@@ -199,6 +201,17 @@ def test_loops_that_only_start_alike_are_not_merged():
         return first * lax.stop_gradient(backward[0]) * around_a_scan(layer, wrap, params, h)
 
     check(model)
+
+
+def test_primitives_that_share_a_name_are_not_merged():
+    def scaling(factor):
+        primitive = Primitive("scale")
+        primitive.def_abstract_eval(lambda x: x)
+        mlir.register_lowering(primitive, mlir.lower_fun(lambda x: factor * x, multiple_results=False))
+        return lambda x: primitive.bind(lax.stop_gradient(x))
+
+    half, double = scaling(0.5), scaling(2.0)
+    check(mapped, lambda h, w, shared: jnp.tanh(half(h) @ w) * jnp.tanh(double(h) @ shared))
 
 
 def test_the_steps_own_barrier_stays():

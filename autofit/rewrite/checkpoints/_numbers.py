@@ -119,7 +119,8 @@ class Numbers:
                 self._converted(number, ("in", new.aval.memory_space), ("in", old.aval.memory_space))
                 for number, old, new in zip(operands, node.inputs, node.outputs)
             ]
-        call = self._by_key[node.op, node.context, tuple(operands), frozenset(node.params.items())]
+        operation = node.op, node.primitive, node.context, frozenset(node.params.items())
+        call = self._by_key[operation, tuple(operands)]
         if self._first.setdefault(call, node) is not node:
             self.repeats.add(node)
         return [self._by_key[call, i] for i in range(len(node.outputs))]
