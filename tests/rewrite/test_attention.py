@@ -309,6 +309,8 @@ def test_each_library_is_given_the_right_arguments(kernel, way):
 def test_a_kernel_says_what_it_lacks(kernel, way, words):
     result = attention.fused(graph.trace(both_passes(WAYS[way][0]), *operands()), kernel, False)
     assert not attention.calls(result.graph) and words in result.refusals[0]
+    is_too_old = kernel == "cudnn" and jax.__version_info__ < (0, 12)
+    assert ("upgrade to JAX 0.12" in result.refusals[0]) == is_too_old
 
 
 def test_on_long_sequences_cudnn_takes_the_heads_in_turns(monkeypatch):

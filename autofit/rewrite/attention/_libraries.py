@@ -13,7 +13,7 @@ from autofit import _compat as compat
 from autofit.rewrite.attention._formula import Formula, Mask
 from autofit.rewrite.attention._kernel import WIDEST_HEAD, Arrays, Call, Kernel, Reference
 
-_NEEDS_MOSAIC = "Mosaic's kernel has that: pip install 'jax-autofit[kernels]'"
+_NEEDS_MOSAIC = f"Mosaic's kernel has that: {compat.GET_MOSAIC}"
 # JAX's own fill for cuDNN, which fails on differences of larger ones.
 _HIDDEN = -(2.0**41)
 # From this length one head has several blocks of keys for each multiprocessor, and so fills a card alone.

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from autofit import _compat as compat
 from autofit import targets
 from autofit._base.log import say
 from autofit.graph import Graph, Program
@@ -17,7 +18,7 @@ _REFERENCE = "reference"
 _LEANER = 0.25
 _DENSE = (
     "cuDNN reads padding and segment ids as a dense bias, which grows with the square of the length. "
-    "Mosaic's kernel needs none: pip install 'jax-autofit[kernels]'"
+    f"Mosaic's kernel needs none: {compat.GET_MOSAIC}"
 )
 
 
