@@ -73,6 +73,7 @@ from autofit._compat._nnx_paths import attribute_paths
 from autofit._compat._pallas import Kernel, Window, pallas_kernel, with_pallas_grid
 from autofit._compat._release import CPU_HAS_MIXED_DOTS, CPU_KEEP_BARRIERS, GET_MOSAIC, untested_note
 from autofit._compat._stages import (
+    Adapter,
     compile_lowered,
     constant_argument_bytes,
     digest,

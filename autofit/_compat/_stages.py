@@ -6,7 +6,7 @@ import hashlib
 import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 from jax.extend.mlir import ir
@@ -97,16 +97,26 @@ def ignoring_unusable_donations() -> Iterator[None]:
         yield
 
 
-def with_signature(
-    lowered: jax.stages.Lowered, in_tree: Any, out_tree: Any, call: Callable[..., Any], described: Callable
-) -> jax.stages.Lowered:
-    """The lowering of a flat function, described by pytrees. It shares the executable.
+class Adapter(NamedTuple):
+    """What makes a function of a flat executable, which may lack some of the function's results.
 
-    Once compiled it is called as `call(flat_executable, *args, **kwargs)`. `out_tree` may have results
-    that the executable lacks: `described(outputs, describe)` adds a fact for each, read off its type.
+    Attributes:
+      call: Runs it, as `call(flat_executable, *args, **kwargs)`.
+      described: `described(outputs, describe)` adds a fact for each result that it lacks, read off its type.
+      whole: If it lacks any, gives the lowering that has them all.
     """
+
+    call: Callable[..., Any]
+    described: Callable[..., list[Any]]
+    whole: Callable[[], jax.stages.Lowered] | None
+
+
+def with_signature(
+    lowered: jax.stages.Lowered, in_tree: Any, out_tree: Any, adapter: Adapter
+) -> jax.stages.Lowered:
+    """The lowering of a flat function, described by pytrees. It shares the executable."""
     args_info = jax.tree.unflatten(in_tree, jax.tree.leaves(lowered.args_info))
-    return _Lowered(lowered, args_info, out_tree, call, described)
+    return _Lowered(lowered, args_info, out_tree, adapter)
 
 
 def traced_with_signature(
@@ -128,34 +138,49 @@ class _Traced(jax.stages.Traced):
 
 def _of_all_results(name: str, describe: Callable[[jax.ShapeDtypeStruct], Any]) -> Any:
     def read(stage: Any) -> Any:
-        return stage.out_tree.unflatten(stage._described(getattr(stage._flat, name), describe))
+        return stage.out_tree.unflatten(stage._adapter.described(getattr(stage._flat, name), describe))
 
     return property(read)
 
 
 class _Compiled(jax.stages.Compiled):
     _flat: jax.stages.Compiled
-    _described: Callable
+    _adapter: Adapter
     out_info = _of_all_results("out_info", lambda spec: spec)
     output_shardings = _of_all_results("output_shardings", lambda spec: spec.sharding)
     output_formats = _of_all_results("output_formats", lambda spec: spec.format)
 
 
+class _SerializedWhole:
+    """An executable that lacks results. JAX loads one with no adapter, so it is given another to save."""
+
+    def __init__(self, executable: Any, compile_whole: Callable[[], jax.stages.Compiled]) -> None:
+        self._partial, self._compile_whole = executable, compile_whole
+
+    @functools.cached_property
+    def _unloaded_executable(self) -> Any:
+        return getattr(self._compile_whole()._executable, "_unloaded_executable", None)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._partial, name)
+
+
 class _Lowered(jax.stages.Lowered):
-    def __init__(
-        self, flat: jax.stages.Lowered, args_info: Any, out_tree: Any, call: Callable, described: Callable
-    ) -> None:
+    def __init__(self, flat: jax.stages.Lowered, args_info: Any, out_tree: Any, adapter: Adapter) -> None:
         super().__init__(flat._lowering, args_info, out_tree)
-        self._flat, self._adapter, self._described = flat, call, described
+        self._flat, self._adapter = flat, adapter
 
     out_info = _of_all_results("out_info", lambda spec: spec)
 
     def compile(self, *args: Any, **kwargs: Any) -> jax.stages.Compiled:
         flat = compile_lowered(self._flat, *args, **kwargs)
-        compiled = _Compiled(flat._executable, self._lowering.const_args, self.args_info, self.out_tree)
-        compiled._flat, compiled._described = flat, self._described
+        executable: Any = flat._executable
+        if whole := self._adapter.whole:
+            executable = _SerializedWhole(executable, lambda: whole().compile(*args, **kwargs))
+        compiled = _Compiled(executable, self._lowering.const_args, self.args_info, self.out_tree)
+        compiled._flat, compiled._adapter = flat, self._adapter
         is_loaded = hasattr(flat.runtime_executable(), "local_devices")
-        compiled._call = functools.partial(self._adapter, flat) if is_loaded else _cannot_run  # type: ignore[assignment]
+        compiled._call = functools.partial(self._adapter.call, flat) if is_loaded else _cannot_run  # type: ignore[assignment]
         return compiled
 
 

@@ -17,7 +17,7 @@ from autofit.capture._arrangement import Arrangement
 from autofit.capture._options import JitOptions
 from autofit.capture._step import Step
 from autofit.capture._trace import Results, Trace, trace
-from autofit.capture._unchanged import computed, unchanged_results
+from autofit.capture._unchanged import Leaf, computed, unchanged_results
 from autofit.graph import Evaluator, Graph, MeshMap, concrete_meshes, fingerprint, is_read, prune
 
 
@@ -122,9 +122,10 @@ def from_trace(step: Step, call: Call, traced: Trace) -> Captured:
         for spec, given in zip(specs, options.in_formats)
     ]
     donated = [given or argument in step.donated for given, (argument, _) in zip(options.donated, leaves)]
-    places = [given or spec.sharding for given, spec in zip(in_formats, specs)]
+    inputs = [Leaf(path, given or spec.sharding) for (_, path), given, spec in zip(leaves, in_formats, specs)]
+    outputs = list(map(Leaf, traced.results.paths, options.out_formats))
     graph, whole = options.graph, core.jaxpr_as_fun(closed)
-    unchanged = {} if step.is_initialiser else unchanged_results(graph, donated, places, options.out_formats)
+    unchanged = {} if step.is_initialiser else unchanged_results(graph, donated, inputs, outputs)
     if unchanged:
         graph = graph.replace(outputs=computed(graph.outputs, unchanged))
     dropped = [not (read or options.keep_unused) for read in is_read(prune(graph))]

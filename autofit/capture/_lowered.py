@@ -32,7 +32,8 @@ def with_signature(
 
         return step.enter(args, kwargs, handler, runs=True)
 
-    return compat.with_signature(flat, in_tree, _traced_tree(results), run, runner.described)
+    adapter = compat.Adapter(run, runner.described, runner.lower_whole if runner.captured.unchanged else None)
+    return compat.with_signature(flat, in_tree, _traced_tree(results), adapter)
 
 
 def traced_with_signature(

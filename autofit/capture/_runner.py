@@ -14,11 +14,15 @@ from autofit.capture._devices import Placements
 
 @dataclasses.dataclass
 class Runner:
-    """`move` brings the arguments to their `placements`. Those that come back unchanged are handed back."""
+    """`move` brings the arguments to their `placements`. Those that come back unchanged are handed back.
+
+    `lower_whole` lowers the step with those among its results, for an executable that must stand alone.
+    """
 
     captured: Captured
     placements: Placements
     move: Callable[[Sequence[Any]], Sequence[Any]]
+    lower_whole: Callable[[], jax.stages.Lowered]
 
     def __call__(self, executable: jax.stages.Compiled, *arrays: Any) -> Sequence[Any]:
         moved = self.move(arrays)

@@ -14,11 +14,15 @@ from autofit.capture._step import Step
 
 
 class Results(NamedTuple):
-    """Makes what the step returns from its flat outputs. `statics` are the other leaves, by position."""
+    """Makes what the step returns from its flat outputs. `statics` are the other leaves, by position.
+
+    `paths` say where in the result each output lies.
+    """
 
     tree: Any
     statics: dict[int, Any]
     order: KeyOrder
+    paths: list[str]
 
     def __call__(self, arrays: Sequence[Any]) -> Any:
         if self.statics:
@@ -58,7 +62,8 @@ def trace(step: Step, call: Call) -> Trace:
         result, order = result if step.pure is step.bare else (result, KeyOrder())
         leaves, tree = jax.tree.flatten(result)
         statics = {i: x for i, x in enumerate(leaves) if not isinstance(x, ARRAYS)}
-        returned.append(Results(tree, statics, order))
+        paths = [jax.tree_util.keystr(path) for path in compat.attribute_paths(result)]
+        returned.append(Results(tree, statics, order, [p for i, p in enumerate(paths) if i not in statics]))
         return [x for x in leaves if isinstance(x, ARRAYS)]
 
     try:

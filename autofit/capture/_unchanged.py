@@ -4,8 +4,10 @@ An executable gives each result a buffer of its own, so it would hold those twic
 and the caller gets the argument's array, as from a Python function.
 """
 
+import re
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from jax.experimental.layout import Format
 
@@ -14,14 +16,22 @@ from autofit.graph import Graph, Var, is_on_host, successors
 T = TypeVar("T")
 
 
+class Leaf(NamedTuple):
+    """An array's path in its argument or in the result, and its sharding or `Format` if it has one."""
+
+    path: str
+    place: Any
+
+
 def unchanged_results(
-    graph: Graph, donated: Sequence[bool], in_places: Sequence[Any], out_places: Sequence[Any]
+    graph: Graph, donated: Sequence[bool], arguments: Sequence[Leaf], results: Sequence[Leaf]
 ) -> dict[int, int]:
     """For the position of each such output, in order, the position of its input.
 
-    A place is a sharding, a `Format`, or None. A result stays in the executable if:
+    A result stays in the executable if:
 
     - its argument is donated, or a donated buffer is left over for it, so that it costs nothing;
+    - it is part of the new value of a donated argument, so that the next call would delete it;
     - it is to lie elsewhere than its argument, or is a scalar;
     - it is a snapshot: the step also returns a new value for the argument, or returns it a second time.
       The caller may then donate one of the two, and keep the other.
@@ -29,13 +39,40 @@ def unchanged_results(
     inputs = {v: i for i, v in enumerate(graph.inputs) if v.shape and not donated[i]}
     found = {}
     for j, v in enumerate(graph.outputs):
-        if v in inputs and _stays(in_places[inputs[v]], out_places[j], len(v.shape)):
+        if v in inputs and _stays(arguments[inputs[v]].place, results[j].place, len(v.shape)):
             found[j] = inputs.pop(v)
     if not found:
         return found
     updated = successors(graph.replace(outputs=computed(graph.outputs, found)))
     spare = {_type(v) for i, v in enumerate(graph.inputs) if donated[i] and i not in updated}
-    return {j: i for j, i in found.items() if i not in updated and _type(graph.inputs[i]) not in spare}
+    own = {j for j, i in found.items() if i in updated or _type(graph.inputs[i]) in spare}
+    own |= _donated_next(graph, donated, arguments, results)
+    return {j: i for j, i in found.items() if j not in own}
+
+
+def _donated_next(
+    graph: Graph, donated: Sequence[bool], arguments: Sequence[Leaf], results: Sequence[Leaf]
+) -> set[int]:
+    """The outputs that a loop would pass to a donated argument, such as a batch that is kept in the state.
+
+    An output at `[0].mu['w']` is taken for the input of its type with the longest such ending, as `.mu['w']`.
+    Equal ones are paired in order. If that input is donated, then so is all that lies under `[0]`.
+    """
+    waiting = defaultdict[object, deque[int]](deque)
+    for i, (v, leaf) in enumerate(zip(graph.inputs, arguments, strict=True)):
+        waiting[_type(v), _keys(leaf.path)].append(i)
+    paths, roots = [_keys(leaf.path) for leaf in results], set()
+    for v, keys in zip(graph.outputs, paths, strict=True):
+        for depth in range(len(keys) + 1):
+            if alike := waiting.get((_type(v), keys[depth:])):
+                if donated[alike.popleft()]:
+                    roots.add(keys[:depth])
+                break
+    return {j for j, keys in enumerate(paths) if any(keys[: len(root)] == root for root in roots)}
+
+
+def _keys(path: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"[.\[][^.\[]*", path))
 
 
 def computed(results: Sequence[T], unchanged: Mapping[int, int]) -> list[T]:

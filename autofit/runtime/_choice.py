@@ -114,7 +114,13 @@ class Choice:
 
     @functools.cached_property
     def runner(self) -> Runner:
-        return Runner(self.captured, self.targeted.placements(self.plan), self.mover)
+        step, plan = self.targeted, self.plan  # Not `self`: a cycle would delay freeing the executable.
+
+        def lower_whole() -> jax.stages.Lowered:
+            with not_debugging():
+                return step.lowering.stages(plan, step.target, is_whole=True)[1]
+
+        return Runner(self.captured, step.placements(plan), self.mover, lower_whole)
 
     @functools.cached_property
     def transformable(self) -> Callable[..., Sequence[Any]]:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from helpers import assert_same, normal
+from jax.experimental import serialize_executable
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from steps import SPLIT, assert_same_placement
 
@@ -92,6 +93,47 @@ def test_a_donated_buffer_that_is_left_over_is_used():
     assert old.is_deleted() and result is not new
 
 
+def keeping_in_a_dict(kept, x):
+    change = x if kept["last"] is None else x - kept["last"]
+    return change, {"calls": kept["calls"] + 1, "last": x}
+
+
+@pytest.mark.parametrize(
+    ("step", "start"),
+    [
+        (keeping_in_a_dict, lambda: {"calls": jnp.zeros(()), "last": rows()}),
+        (keeping_in_a_dict, lambda: {"calls": jnp.zeros(()), "last": None}),
+        (lambda last, x: (x, x - last), rows),
+    ],
+    ids=["dict", "at first empty", "array"],
+)
+def test_a_batch_that_is_kept_in_donated_state_is_not_used_up(step, start):
+    fitted, kept, x = untouched(jax.jit(step, donate_argnums=0)), start(), 2 * rows()
+    for _ in range(2):
+        kept = fitted(kept, x)[step is keeping_in_a_dict]
+    assert_same(2 * rows(), x)
+
+
+def test_a_batch_that_is_kept_in_a_donated_model_is_not_used_up():
+    def step(model, teacher, x):
+        change, model.bias[...] = x - model.bias[...], x
+        return teacher(change)
+
+    model, teacher = (nnx.Linear(4, 4, rngs=nnx.Rngs(0)) for _ in range(2))
+    fitted, x, kernel = untouched(nnx.jit(step, donate_argnums=0)), jnp.ones(4), teacher.kernel.get_value()
+    for _ in range(2):
+        fitted(model, teacher, x)
+    assert not x.is_deleted() and teacher.kernel.get_value() is kernel
+
+
+def test_a_teacher_like_its_donated_student_is_held_once():
+    def step(student, teacher):
+        return jax.tree.map(lambda s, t: s - 0.1 * (s - t), student, teacher), teacher
+
+    teacher = state()
+    assert untouched(jax.jit(step, donate_argnums=0))(state(), teacher)[1]["frozen"] is teacher["frozen"]
+
+
 def test_one_array_given_twice_comes_back_as_two_that_can_be_donated():
     w = rows()
     results = untouched(jax.jit(lambda a, b: (a, b)))(w, w)
@@ -159,6 +201,13 @@ def test_the_stages_have_every_result():
     assert_same(want, compiled(given, x))
     assert_same(want, jax.export.export(step)(given, x).call(given, x))
     assert_same(want, step.trace(given, x).lower(lowering_platforms=("cpu",)).compile()(given, x))
+
+
+def test_a_serialized_executable_has_every_result():
+    given, x = state(), rows()
+    saved = serialize_executable.serialize(autofit.apply(jax.jit(train), SPLIT).lower(given, x).compile())
+    loaded = serialize_executable.deserialize_and_load(*saved, execution_devices=jax.devices()[:1])
+    assert_same(train(given, x), loaded(given, x))
 
 
 def test_under_another_transformation():
