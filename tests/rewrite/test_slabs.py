@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_same, compiled_bytes, count, normal, run
+from jax import lax
 from jax.sharding import AxisType
 from volumes import LAYERS, conv
 
@@ -131,6 +132,28 @@ def test_a_tie_that_leaves_a_loop_is_made_from_one_copy():
 
     _, after = checked(step, (normal(37), normal(*LINE)), Plan(slabs=4))
     assert count(after, "conv_general_dilated") == 4
+
+
+@pytest.mark.parametrize("pool", ["max pool", "overlapping max pool"])
+@pytest.mark.slow
+def test_neighbouring_slabs_agree_on_the_winners_of_a_pool(pool):
+    """On a constant background the last bit decides, and Winograd's rounding depends on the row's place."""
+
+    class ByPosition(graph.Evaluator):
+        def bind(self, node, args, params):
+            results = super().bind(node, args, params)
+            if node.op != "conv_general_dilated":
+                return results
+            return [x * (1 + lax.broadcasted_iota(x.dtype, x.shape, 1) % 3 * 2**-22) for x in results]
+
+    def loss(w, x):
+        return jnp.sin(LAYERS[pool](conv(jnp.tanh(conv(jnp.tile(x, 4), w)), w[1:]), w)).sum()
+
+    args = normal(37), np.ones((840, 1), np.float32)
+    before = graph.trace(jax.grad(loss), *args)
+    after = rewrite(before, Plan(slabs=21))
+    assert_same(run(before, *args), jax.jit(lambda *args: ByPosition().graph(after, args))(*args))
+    assert max(v.bytes for node in after.nodes for v in node.outputs) < 4 * args[1].nbytes
 
 
 def test_less_memory_costs_more_convolutions():

@@ -63,10 +63,10 @@ def stencil(node: Node, v: Var, axis: Axis) -> Stencil | None:
     return None
 
 
-def _along(node: Node, dim: int, *reaches: Reach, block: int = 1) -> Stencil:
+def _along(node: Node, dim: int, *reaches: Reach) -> Stencil:
     """For a node that keeps its dimensions in place. Its scalar operands have no rows."""
     inputs = tuple(Axis(dim) if v.shape else None for v in node.inputs)
-    return Stencil(Slicing(inputs, (Axis(dim),)), reaches, node.outputs[0].shape[dim], block)
+    return Stencil(Slicing(inputs, (Axis(dim),)), reaches, node.outputs[0].shape[dim])
 
 
 def _span(size: int, dilation: int) -> int:
@@ -95,17 +95,6 @@ def _pooling(node: Node, v: Var, dim: int) -> Stencil:
     names = ("window_strides", "base_dilation", "window_dimensions", "window_dilation", "padding")
     stride, dilation, size, gap, (low, _) = (node.params[name][dim] for name in names)
     return _along(node, dim, Reach(stride, dilation, low, _span(size, gap)))
-
-
-def _unpooling(node: Node, v: Var, dim: int) -> Stencil | None:
-    """The gradient of max pooling reads all of each window that overlaps its rows, to find the winner."""
-    size, stride, (low, _) = (node.params[n][dim] for n in ("window_dimensions", "window_strides", "padding"))
-    if size < stride:
-        return None
-    cotangent = Reach(dilation=stride, low=size - 1 - low, span=size)
-    windows = cotangent.reads(range(stride))
-    before, after = low - windows.start * stride, (windows.stop - 2) * stride - low + size
-    return _along(node, dim, cotangent, Reach(low=before, span=before + 1 + after), block=stride)
 
 
 def _pad(node: Node, v: Var, dim: int) -> Stencil:
@@ -143,7 +132,6 @@ def _reshape(node: Node, v: Var, axis: Axis) -> Stencil | None:
 STENCILS: dict[str, Callable[[Node, Var, int], Stencil | None]] = {
     "conv_general_dilated": _convolution,
     **dict.fromkeys(("reduce_window_sum", "reduce_window_max", "reduce_window_min"), _pooling),
-    "select_and_scatter_add": _unpooling,
     "pad": _pad,
     "slice": _slice,
     "concatenate": _concatenate,

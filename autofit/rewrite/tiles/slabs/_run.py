@@ -100,8 +100,6 @@ class _OneSlab(Evaluator):
         own = Rows(way.length, 1, self._start(step, rows.start), len(rows))
         is_first = node.op in ADDENDS and self.number == self.sweep.slabs.start
         (made,) = OneSlice(sliced, own, is_first, None).node(node, args)
-        if node.op == "select_and_scatter_add" and params is not None and (axis := way.slicing.outputs[0]):
-            return _part(made, axis, runs[1][0], rows)
         return made
 
     def added(self, node: Node, total: Any, made: Any) -> Any:
@@ -166,8 +164,6 @@ def _padding(node: Node, way: Stencil, position: int, args: Sequence[Any]) -> An
     kind = way.slicing.reduce or "sum"
     if node.op.startswith("reduce_window"):
         kind = node.op.removeprefix("reduce_window_")
-    elif node.op == "select_and_scatter_add" and position:
-        kind = "max" if node.params["select_prim"] is lax.ge_p else "min"
     return identity(kind, node.inputs[position].dtype)
 
 
@@ -189,7 +185,7 @@ def _for_rows(node: Node, way: Stencil, rows: range) -> Mapping[str, Any] | None
     elif node.op == "slice":
         changes.update(start_indices=0, limit_indices=len(reach.reads(rows)))
     else:
-        changes["padding"] = (0, 0) if node.op == "select_and_scatter_add" else reach.padding(rows)
+        changes["padding"] = reach.padding(rows)
     params = node.params
     return {
         **params,

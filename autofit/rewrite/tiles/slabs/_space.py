@@ -19,6 +19,7 @@ from autofit.rewrite.split._linear import can_be_summed
 from autofit.rewrite.split._typed import has_reduced_type
 from autofit.rewrite.tiles._find import can_be_tiled, size
 from autofit.rewrite.tiles._regions import without_barriers
+from autofit.rewrite.tiles.slabs._pools import with_winners
 
 # Rows beyond a volume's ends hold anything at all, which none of these minds.
 _ON_SLABS = kinds.LIGHT | kinds.PRODUCTS | {*STENCILS, "scatter-add", "cumsum", "reduce_precision"}
@@ -32,7 +33,7 @@ _MOST_ROWS = 2**29
 
 def spatial_dims(node: Node) -> Sequence[int]:
     """The dimensions of its result along which `node` reads neighbouring entries."""
-    if node.op not in STENCILS or node.op in ("concatenate", "select_and_scatter_add"):
+    if node.op not in STENCILS or node.op == "concatenate":
         return ()
     (out,) = node.outputs
     if node.op in kinds.PRODUCTS:
@@ -48,6 +49,7 @@ def space_of(graph: Graph, tile: int) -> "Space | None":
     """The best axis for the values of `graph` that have over `tile` elements."""
     if not any(size(node.outputs[0]) > tile for node in graph.nodes if spatial_dims(node)):
         return None
+    graph = graph.with_nodes(new for node in graph.nodes for new in _with_winners(node, tile))
     graph = graph.with_nodes(new for node in graph.nodes for new in _as_slices(node, tile))
     held = {v for node in graph.nodes for v in node.outputs if size(v) > tile}.difference(graph.outputs)
     graph = without_barriers(graph, held)
@@ -62,6 +64,11 @@ def space_of(graph: Graph, tile: int) -> "Space | None":
     spaces = {Space(graph, tile, seeds, i): dim for i, dim in enumerate(spatial_dims(seeds[0]))}
     best = min(spaces, key=lambda space: least_bytes(space, spaces[space]))
     return best if best.stencils else None
+
+
+def _with_winners(node: Node, tile: int) -> list[Node]:
+    is_wide = node.op == "select_and_scatter_add" and size(node.outputs[0]) > tile
+    return with_winners(node) if is_wide and can_be_tiled(node) else [node]
 
 
 def _as_slices(node: Node, tile: int) -> Iterator[Node]:
