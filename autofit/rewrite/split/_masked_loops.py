@@ -85,7 +85,7 @@ def _terms(loop: Node) -> dict[Var, _Term]:
                 terms[node.outputs[0]] = operands[0].negated()
                 continue
             is_plain = node.repeatable and not node.bodies
-            key = (node.op, operands, *node.params.items()) if is_plain else node
+            key = (node.primitive or node.op, operands, *node.params.items()) if is_plain else node
             reads = frozenset[int]().union(*(operand.reads for operand in operands))
             terms.update({v: term((key, i), reads) for i, v in enumerate(node.outputs)})
     return terms
