@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", KERAS_BACKEND="jax")
@@ -13,6 +14,13 @@ def pytest_collection_modifyitems(items):
     cases = (item for item in reversed(items) if not item.get_closest_marker("slow"))
     for item in {(item.path, item.originalname): item for item in cases}.values():
         item.add_marker("quick")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """JAX's caches grow to gigabytes, and each full collection of cycles would take seconds to walk them."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
