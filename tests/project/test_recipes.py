@@ -26,4 +26,4 @@ def test_a_recipe_trains_as_it_does_untouched(library, caplog):
     assert lines == 1
     assert_same(weights_of(untouched), weights_of(RECIPES[library]))
     (said,) = re.findall(r"autofit: (?!compiling).*", caplog.text)
-    assert re.search("microbatches|remat", said) and "of 8.0 MiB" in said
+    assert re.search("microbatches|recomputed", said) and "of 8.0 MiB" in said
