@@ -29,7 +29,6 @@ _EVEN, _LIKELY, _SAFE = 0.45, 0.65, 0.85
 # A smaller call of a step that has a plan is to take one compile, so it aims at this chance.
 _NEARLY_SURE = 0.9
 # A glance at the room for this chance shows whether a far faster plan is just out of reach.
-# After three compiles, and with a fit in hand, no less likely plan is compiled.
 _LONG_SHOT = 0.2
 # After a miss, so do glances by the bare estimates, since a plan may fit where a leaner one did not.
 _BLIND = (0.75, 0.9, 0.97)
@@ -135,7 +134,8 @@ def _worth_compiling(step: TargetedStep, options: Options, prober: Prober, in_ha
     else:
         miss_price, aim = (_LATE_MISS * len(tried), _SAFE) if tried else (_FIRST_MISS, _LIKELY)
 
-    least_chance = _LONG_SHOT if in_hand < math.inf and len(tried) > 2 else _POSSIBLE
+    # After three compiles, a fit in hand gives way only to a plan that is likely to fit too.
+    least_chance = _LIKELY if in_hand < math.inf and len(tried) > 2 else _POSSIBLE
 
     def markup(chance: float) -> float:
         return 1 + own_price + miss_price * (1 / chance - 1)

@@ -120,6 +120,7 @@ def test_every_name_that_is_matched_is_a_primitive(mentioned):
     for library in LIBRARIES:
         importlib.import_module(library)
     jax_primitives()
+    gc.unfreeze()  # Or it lists only what this module made.
     known = {each.name for each in gc.get_objects() if issubclass(type(each), Primitive)}
     assert strings(RELEASES.get(jax.__version__)) <= known
     known |= {*_evaluate._HELPERS, *LOCKSTEP.values(), *EXTREME_OPS, VOUCHED, KEPT}
