@@ -134,13 +134,14 @@ def _read_shifted(graph: Graph, fusion: Fusion) -> dict[Node, set[Var]]:
 
 
 def _results(graph: Graph, fusion: Fusion, in_loop: bool) -> set[Var]:
-    """What lies in the outputs' own memory: those, and the blank or the carry that a loop turns into one."""
-    results, loops = set(fusion.reads(graph.outputs)), list(filter(_is_loop, graph.nodes))
+    """What lies in the outputs' own memory: those, and what loops and updates turn into one in place."""
+    results = set(fusion.reads(graph.outputs))
+    writers = [node for node in graph.nodes if _is_loop(node) or node.op == "dynamic_update_slice"]
     blanks = [node for node in graph.nodes if node.op == "zeros" and not in_loop]
-    looped = {v for node in (*loops, *blanks) for v in node.outputs}
-    for node in reversed(loops):
-        carry = (node.inputs[i] for i in regions.rule(node).carry(node))
-        results.update(v for v, end in zip(carry, node.outputs) if end in results and v in looped)
+    written = {v for node in (*writers, *blanks) for v in node.outputs}
+    for node in reversed(writers):
+        carry = (node.inputs[i] for i in (regions.rule(node).carry(node) if node.bodies else [0]))
+        results.update(v for v, end in zip(carry, node.outputs) if end in results and v in written)
     return results
 
 

@@ -134,4 +134,4 @@ def test_a_product_that_mixes_masked_scores_may_hide_a_whole_row():
         return jnp.einsum("hqk,khd->qhd", jax.nn.softmax(scores), x)
 
     _, after = checked(step, [normal(1024, 2, 4), abs(normal(2, 2))], tiles(4))
-    assert any(map(graph.is_fallback, after.nodes))
+    assert any(map(graph.is_fallback, after.walk()))

@@ -176,6 +176,16 @@ def test_the_fallback_takes_no_time_in_estimates():
     step, args = stepping(selected), (normal(3, 2, LENGTH, 1, 4), batch(AT))
     plans = [tiles(8, skip_masked=skip) for skip in (True, False)]
     skipping, full = (rewrite(graph.trace(step, *args), plan) for plan in plans)
-    seconds = zip(skipping.nodes, cost.REFERENCE.node_seconds(skipping))
+    (tile,) = (node.body for node in skipping.nodes if graph.is_tiled(node))
+    seconds = zip(tile.nodes, cost.REFERENCE.node_seconds(tile))
     assert [time for node, time in seconds if graph.is_fallback(node)] == [0]
     assert cost.flops(skipping) < 0.7 * cost.flops(full)
+
+
+def test_bands_hold_no_copy_of_an_operand_where_heads_are_independent():
+    qkv = jax.ShapeDtypeStruct((3, 2, LENGTH, 32, 64), np.float32)
+    before = graph.trace(stepping(selected), qkv, batch(AT))
+    skipping, full = (rewrite(before, tiles(32, skip_masked=skip)) for skip in (True, False))
+    assert cost.flops(skipping) < 0.7 * cost.flops(full)
+    more = cost.REFERENCE.profile(skipping).peak - cost.REFERENCE.profile(full).peak
+    assert more < qkv.size // 3 * qkv.dtype.itemsize

@@ -12,6 +12,11 @@ from autofit.rewrite.tiles._find import WIDER, size
 from autofit.rewrite.tiles._positions import from_positions
 
 _NEARLY = 7 / 8
+# A count of tiles is raised by up to this factor, to divide the axis. A remainder is a second copy of the
+# loop's body, which compiles slowly and takes more memory.
+_TO_DIVIDE = 2
+# Overheads within this many bytes, a few scalars, are the same.
+SAME_OVERHEAD = 1024
 
 
 class Way(NamedTuple):
@@ -79,3 +84,9 @@ def _way(region: Graph, wide: Var, dim: int, labels: Labels) -> Way:
     devices = wide.sharded_over(dim)
     rows = labels.rows // math.prod(devices.values())
     return Way(dim, tiling, seeds, rows, bool(devices), frozenset(late), read + summed)
+
+
+def dividing(rows: int, count: int) -> int:
+    """`count` or a little more, so as to divide `rows`, and never more than `rows`."""
+    options = range(count, min(_TO_DIVIDE * count, rows) + 1)
+    return next((n for n in options if rows % n == 0), min(count, rows))

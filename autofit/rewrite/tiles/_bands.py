@@ -8,13 +8,16 @@ The queries are cut into bands, and each band sees only the keys that it can att
 Each band also gives its rows' maxima, which tell whether leaving out the other keys was right. It is not in a
 row that is wholly masked, as by left padding. The results of such a band are dropped, and a fallback runs it
 again with all keys. The bands share that loop, so it is compiled once.
+
+Bands hold copies of their operands and results. So where heads or examples are independent, the loop over
+those goes outside, and the copies are only as large as one of its tiles.
 """
 
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -30,7 +33,7 @@ from autofit.rewrite.split._one_slice import OneSlice
 from autofit.rewrite.split._rows import Rows
 from autofit.rewrite.split._sliceable import SlicedGraph, slice_graph
 from autofit.rewrite.split._typed import is_reduced_type
-from autofit.rewrite.tiles._axes import Way, ways, widest
+from autofit.rewrite.tiles._axes import SAME_OVERHEAD, Way, dividing, ways, widest
 from autofit.rewrite.tiles._find import size
 from autofit.rewrite.tiles._floors import UnboundedError
 from autofit.rewrite.tiles._masks import Mask, cuts
@@ -43,21 +46,61 @@ _SHORTEST = 1024
 Loop = Callable[[Graph, int], Graph | None]
 
 
+class _Tiles(NamedTuple):
+    way: Way
+    starts: range
+
+
 def in_bands(region: Graph, limit: int, regions: int, loop: Loop) -> Graph | None:
-    """`region` as a `loop` for each band, or None if nothing is skipped. Its graph has `regions` like it."""
+    """`region` in bands that `loop` tiles, or None if nothing is skipped. Its graph has `regions` like it."""
+
+    def in_two_or_more(band: Graph, limit: int) -> Graph | None:
+        """Outside any loop, XLA merges the copies of a band's scores, and keeps them."""
+        return loop(band, min(limit, math.ceil(size(widest(band)) / 2)))
+
     if size(widest(region)) <= limit or not any(node.op == "exp" for node in region.nodes):
         return None
     if any(map(_is_collective, region.nodes)) or any(map(is_reduced_type, region.outputs)):
         return None
+    if not any(_queries_and_keys(region, regions)):
+        return None
+    if tiles := _independent_tiles(region, math.ceil(size(widest(region)) / limit)):
+        tile = _cut(region, tiles.way.tiling, tiles.starts.step, None)
+        if banded := _banded(region, tile, tiles, limit, regions, loop):
+            return banded
+    return _banded(region, region, None, limit, regions, in_two_or_more)
+
+
+def _banded(
+    whole: Graph, region: Graph, tiles: _Tiles | None, limit: int, regions: int, loop: Loop
+) -> Graph | None:
+    for queries, keys in _queries_and_keys(region, regions):
+        count = max(count for count, length in _BANDS.items() if queries.rows >= length * regions)
+        mask = Mask(region, queries, keys, cuts(queries.rows, count))
+        bands = _Bands(whole, region, tiles, queries, keys, mask)
+        if mask.statistics and (banded := bands.looped(loop, limit)):
+            return banded
+    return None
+
+
+def _queries_and_keys(region: Graph, regions: int) -> Iterator[tuple[Way, Way]]:
+    """The pairs of axes that could be those."""
     shortest = max(_SHORTEST, min(_BANDS.values()) * regions)
     long = [way for way in ways(region) if way.rows >= shortest and _is_plain(region, way)]
     for queries, keys in itertools.permutations(long, 2):
         if queries.rows == keys.rows and _adds_up(region, queries) and keys.late:
-            count = max(count for count, length in _BANDS.items() if queries.rows >= length * regions)
-            mask = Mask(region, queries, keys, cuts(queries.rows, count))
-            if mask.statistics and (banded := _Bands(region, queries, keys, mask).looped(loop, limit)):
-                return banded
-    return None
+            yield queries, keys
+
+
+def _independent_tiles(region: Graph, count: int) -> _Tiles | None:
+    """About `count` equal tiles, along an axis that every result has. They share the least that any can."""
+    found = [
+        _Tiles(way, range(0, way.rows, way.rows // tiles))
+        for way in ways(region)
+        if _is_plain(region, way) and not way.late and all(map(way.tiling.labels.of, region.outputs))
+        if way.rows % (tiles := dividing(way.rows, count)) == 0
+    ]
+    return min(found, key=lambda each: (each.way.overhead // SAME_OVERHEAD, -each.way.rows), default=None)
 
 
 def _is_collective(node: Node) -> bool:
@@ -88,9 +131,21 @@ class _Attempt(NamedTuple):
     ends_right: Any
 
 
+class _Corner(NamedTuple):
+    """Where a part of the work starts."""
+
+    tile: Any
+    query: Any = 0
+    key: int = 0
+
+
 @dataclasses.dataclass
 class _Bands:
+    """`region` is `whole`, or else one of its `tiles`, whose start it then takes as its last input."""
+
+    whole: Graph
     region: Graph
+    tiles: _Tiles | None
     queries: Way
     keys: Way
     mask: Mask
@@ -111,7 +166,7 @@ class _Bands:
                 return None
             fallbacks[length] = looped
         try:
-            return _traced(functools.partial(self._run, loops, fallbacks), self.region.inputs, self.region)
+            return _traced(functools.partial(self._run, loops, fallbacks), self.whole.inputs, self.whole)
         except UnboundedError:
             return None
 
@@ -128,42 +183,75 @@ class _Bands:
         return None if tiling.blockers else _cut(narrow, tiling, len(rows), rows.start)
 
     def _run(self, loops: Mapping[range, Graph], fallbacks: Mapping[int, Graph], *args: Any) -> list[Any]:
-        outputs, attempts = self.region.outputs, self._attempts(loops, args)
-        like = next(iter(loops.values())).outputs
+        def add_tile(totals: list[Any], start: Any) -> tuple[list[Any], None]:
+            return self._with_tile(totals, loops, fallbacks, (*args, start), start), None
+
+        outputs, like = self.whole.outputs, next(iter(loops.values())).outputs
         totals = [jnp.zeros_like(v.aval, piece.dtype) for v, piece in zip(outputs, like)]
-        for rows, attempt in attempts.items():
-            starts = rows.start, self.mask.visible[rows].start
-            totals = self._added(totals, attempt.pieces, starts, attempt.is_right)
-        for rows, loop in loops.items():
-            if rows not in attempts:
-                totals = self._added(
-                    totals, Evaluator().graph(loop, self._operands(args, rows)), (rows.start, 0)
-                )
-        for length, loop in fallbacks.items():
-            wrong = {rows.start: ~tried.is_right for rows, tried in attempts.items() if len(rows) == length}
-            totals = self._mended(totals, loop, length, wrong, args)
+        if self.tiles:
+            totals, _ = lax.scan(add_tile, totals, np.array(self.tiles.starts, np.int32))
+        else:
+            totals = self._with_tile(totals, loops, fallbacks, args, 0)
         return [total.astype(v.dtype) for v, total in zip(outputs, totals)]
 
-    def _attempts(self, loops: Mapping[range, Graph], args: Sequence[Any]) -> dict[range, _Attempt]:
+    def _with_tile(
+        self,
+        totals: list[Any],
+        loops: Mapping[range, Graph],
+        fallbacks: Mapping[int, Graph],
+        args: Sequence[Any],
+        tile: Any,
+    ) -> list[Any]:
+        corners = {rows: _Corner(tile, rows.start, keys.start) for rows, keys in self.mask.visible.items()}
+        attempts = self._attempts(loops, args, corners)
+        for rows, loop in loops.items():
+            if attempt := attempts.get(rows):
+                totals = self._added(totals, attempt.pieces, corners[rows], attempt.is_right)
+            else:
+                pieces = Evaluator().graph(loop, self._operands(loop, args, corners[rows]))
+                totals = self._added(totals, pieces, corners[rows])
+        for length, loop in fallbacks.items():
+            wrong = {rows.start: ~tried.is_right for rows, tried in attempts.items() if len(rows) == length}
+            totals = self._mended(totals, loop, wrong, args, tile)
+        return totals
+
+    def _attempts(
+        self, loops: Mapping[range, Graph], args: Sequence[Any], corners: Mapping[range, _Corner]
+    ) -> dict[range, _Attempt]:
         """Padding that reaches the end of a band mostly goes on, so the later ones are not tried."""
-        floors, attempts, last = self.mask.floors(*args), {}, None
+        tile = _Corner(next(iter(corners.values())).tile)
+        floors, attempts, last = self.mask.floors(*self._operands(self.region, args, tile)), {}, None
         for rows in filter(self._skips, loops):
-            attempt = functools.partial(self._attempt, loops[rows], rows, args, floors)
+            attempt = functools.partial(self._attempt, loops[rows], corners[rows], args, floors)
             blank = functools.partial(_blank, loops[rows].outputs[: len(self.region.outputs)])
             attempts[rows] = last = lax.cond(last.ends_right, attempt, blank) if last else attempt()
         return attempts
 
-    def _operands(self, args: Sequence[Any], rows: range) -> list[Any]:
-        def sliced(v: Var, x: Any) -> Any:
-            for way, part in ((self.queries, rows), (self.keys, self.mask.visible[rows])):
-                if len(part) < way.rows and (axis := way.tiling.labels.of(v)):
-                    x = lax.slice_in_dim(x, part.start, part.stop, axis=axis.dim)
-            return x
+    @functools.cached_property
+    def _tiled(self) -> dict[Var, Axis | None]:
+        """Where the axis of the tiles lies, in the region's inputs and results."""
+        pairs = *zip(self.region.inputs, self.whole.inputs), *zip(self.region.outputs, self.whole.outputs)
+        return {v: self.tiles.way.tiling.labels.of(whole) for v, whole in pairs} if self.tiles else {}
 
-        return list(map(sliced, self.region.inputs, args))
+    def _indices(self, v: Var, corner: _Corner) -> list[Any]:
+        indices: list[Any] = [np.int32(0)] * len(v.shape)
+        axes = self._tiled.get(v), self.queries.tiling.labels.of(v), self.keys.tiling.labels.of(v)
+        for axis, start in zip(axes, corner):
+            if axis:
+                indices[axis.dim] = jnp.asarray(start, np.int32)
+        return indices
 
-    def _attempt(self, loop: Graph, rows: range, args: Sequence[Any], floors: Sequence[Any]) -> _Attempt:
-        results, count = Evaluator().graph(loop, self._operands(args, rows)), len(self.region.outputs)
+    def _operands(self, part: Graph, args: Sequence[Any], corner: _Corner) -> list[Any]:
+        """What `part` of the region reads of the whole `args`."""
+        return [
+            x
+            if own.shape == np.shape(x)
+            else lax.dynamic_slice(x, self._indices(v, corner), own.shape, allow_negative_indices=False)
+            for v, own, x in zip(self.region.inputs, part.inputs, args)
+        ]
+
+    def _attempt(self, loop: Graph, corner: _Corner, args: Sequence[Any], floors: Sequence[Any]) -> _Attempt:
+        results, count = Evaluator().graph(loop, self._operands(loop, args, corner)), len(self.region.outputs)
         by_row = []
         for v, statistic, floor in zip(self.mask.statistics, results[count:], floors):
             axis = self.queries.tiling.labels.of(v)
@@ -172,38 +260,29 @@ class _Bands:
         return _Attempt(results[:count], is_right.all(), is_right[-1])
 
     def _added(
-        self, totals: list[Any], pieces: list[Any], starts: Sequence[Any], is_right: Any = None
+        self, totals: list[Any], pieces: list[Any], corner: _Corner, is_right: Any = None
     ) -> list[Any]:
         """A wrong band adds nothing to the sums. Its own rows will be overwritten."""
 
         def added(v: Var, total: Any, piece: Any) -> Any:
-            corner: list[Any] = [np.int32(0)] * total.ndim
-            for way, start in zip((self.queries, self.keys), starts):
-                if axis := way.tiling.labels.of(v):
-                    corner[axis.dim] = jnp.asarray(start, np.int32)
+            indices = self._indices(v, corner)
             if not self.queries.tiling.labels.of(v):
                 piece = piece if is_right is None else jnp.where(is_right, piece, jnp.zeros_like(piece))
-                piece += lax.dynamic_slice(total, corner, piece.shape, allow_negative_indices=False)
-            return lax.dynamic_update_slice(total, piece, corner, allow_negative_indices=False)
+                piece += lax.dynamic_slice(total, indices, piece.shape, allow_negative_indices=False)
+            return lax.dynamic_update_slice(total, piece, indices, allow_negative_indices=False)
 
         return list(map(added, self.region.outputs, totals, pieces))
 
     def _mended(
-        self, totals: list[Any], loop: Graph, length: int, wrong: Mapping[int, Any], args: Sequence[Any]
+        self, totals: list[Any], loop: Graph, wrong: Mapping[int, Any], args: Sequence[Any], tile: Any
     ) -> list[Any]:
-        """Runs with all keys each band of `length` that was `wrong`, which has the bands by their starts."""
+        """Runs `loop`, with all keys, on each band that was `wrong`, which has the bands by their starts."""
 
         def mend(state: tuple[Any, list[Any]]) -> tuple[Any, list[Any]]:
             starts, totals = state
-            start = starts.min()
-            operands = [
-                lax.dynamic_slice_in_dim(x, start, length, axis.dim, allow_negative_indices=False)
-                if (axis := self.queries.tiling.labels.of(v))
-                else x
-                for v, x in zip(self.region.inputs, args)
-            ]
-            pieces = Evaluator().graph(loop, [*operands, start])
-            return jnp.where(starts == start, done, starts), self._added(totals, pieces, (start, 0))
+            corner = _Corner(tile, starts.min())
+            pieces = Evaluator().graph(loop, [*self._operands(loop, args, corner), corner.query])
+            return jnp.where(starts == corner.query, done, starts), self._added(totals, pieces, corner)
 
         done = np.int32(self.queries.rows)
         starts = jnp.stack([jnp.where(flag, np.int32(start), done) for start, flag in wrong.items()])

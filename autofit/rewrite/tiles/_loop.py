@@ -25,7 +25,7 @@ from autofit.graph import (
     single_copies,
 )
 from autofit.rewrite.split._splitter import Splitter
-from autofit.rewrite.tiles._axes import Way, labellings, ways, widest
+from autofit.rewrite.tiles._axes import SAME_OVERHEAD, Way, dividing, labellings, ways, widest
 from autofit.rewrite.tiles._bands import in_bands
 from autofit.rewrite.tiles._find import KINDS, Wide, find_wide, size
 from autofit.rewrite.tiles._invariants import with_invariants_inside
@@ -39,11 +39,6 @@ from autofit.rewrite.tiles._sizes import Sizes
 _MOST_ROUNDS = 6
 # The most readers in one loop. A gated layer with adapters has about twenty.
 _MOST_READERS = 48
-# A count of tiles is raised by up to this factor, to divide the axis. A remainder is a second copy of the
-# loop's body, which compiles slowly and takes more memory.
-_TO_DIVIDE = 2
-# Overheads within this many bytes, a few scalars, are the same.
-_SAME_OVERHEAD = 1024
 
 
 def in_tiles(graph: Graph, sizes: Sizes) -> Graph:
@@ -211,7 +206,7 @@ class _Loops:
     def skips(self, region: Graph, limit: int, alike: int) -> Graph | None:
         """The region in bands, if masked keys can be skipped."""
         if self._skip_masked and (key := (self._like(region), limit)) not in self._bands:
-            self._bands[key] = with_axis_names(region, lambda: in_bands(key[0], limit, alike, _band_loop))
+            self._bands[key] = with_axis_names(region, lambda: in_bands(key[0], limit, alike, _loop))
         return self._bands[key] if self._skip_masked else None
 
     def over(self, region: Graph, limit: int, alike: int) -> Graph | None:
@@ -233,11 +228,6 @@ def with_axis_names(region: Graph, build: Callable[[], Graph | None]) -> Graph |
     return built[0]
 
 
-def _band_loop(band: Graph, limit: int) -> Graph | None:
-    """At least two tiles. Outside a loop, XLA merges the copies of a band's scores, and keeps them."""
-    return _loop(band, min(limit, math.ceil(size(widest(band)) / 2)))
-
-
 def _loop(region: Graph, limit: int) -> Graph | None:
     """`region` in tiles of at most `limit` elements, or None if it has no axis to cut.
 
@@ -252,7 +242,7 @@ def _loop(region: Graph, limit: int) -> Graph | None:
     def rank(way: Way) -> tuple[bool, int, bool, bool]:
         has_remainder = way.rows % dividing(way.rows, count) > 0
         overhead = way.overhead * (MEMORY_OVER_LINKS if way.is_sharded else 1)
-        return bool(way.late), overhead // _SAME_OVERHEAD, way.is_sharded, has_remainder
+        return bool(way.late), overhead // SAME_OVERHEAD, way.is_sharded, has_remainder
 
     for way in sorted(ways(region), key=rank):
         try:
@@ -274,8 +264,3 @@ def _inside(loop: Graph, rewrite: Callable[[Graph], Graph]) -> Graph:
         return node.map_bodies(rewrite if node.op == "scan" else lambda body: _inside(body, rewrite))
 
     return loop.with_nodes(map(inside, loop.nodes))
-
-
-def dividing(rows: int, count: int) -> int:
-    options = range(count, min(_TO_DIVIDE * count, rows) + 1)
-    return next((n for n in options if rows % n == 0), min(count, rows))

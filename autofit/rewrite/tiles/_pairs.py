@@ -16,10 +16,11 @@ from autofit._base.errors import CannotSplitError
 from autofit.graph import Graph, Node, Var, concrete_meshes, kinds, prune
 from autofit.graph.batch import Labels
 from autofit.rewrite.split._splitter import Splitter
+from autofit.rewrite.tiles._axes import dividing
 from autofit.rewrite.tiles._find import Wide
 from autofit.rewrite.tiles._jacobians import find_jacobians, is_kept
 from autofit.rewrite.tiles._leaves import by_leaf, with_leaves_apart
-from autofit.rewrite.tiles._loop import dividing, with_axis_names, with_loops
+from autofit.rewrite.tiles._loop import with_axis_names, with_loops
 from autofit.rewrite.tiles._regions import Region, Regions, without_barriers
 from autofit.rewrite.tiles._sizes import Sizes
 

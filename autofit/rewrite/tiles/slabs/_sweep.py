@@ -9,8 +9,8 @@ import math
 from collections.abc import Iterator, Sequence
 
 from autofit.graph import Node, Var
+from autofit.rewrite.tiles._axes import dividing
 from autofit.rewrite.tiles._find import size
-from autofit.rewrite.tiles._loop import dividing
 from autofit.rewrite.tiles.slabs._space import Space
 
 
