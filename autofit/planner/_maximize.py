@@ -61,7 +61,9 @@ class Maximizer:
             return self.prober.calibration.bytes(self.option_at(value), chance)
 
         size, budget = self.size, self.prober.budget
-        looks = self._looks[:] or [largest(size, roughly, budget, _ROUGH, [size.start]) or size.multiple]
+        # Sizes that were looked at before a compile may have had poor plans, which would hem the search in.
+        looks = list(self._probes or self._looks)
+        looks = looks or [largest(size, roughly, budget, _ROUGH, [size.start]) or size.multiple]
         low = max((value for value, probe in self._probes.items() if probe.fits), default=0)
         high = min((value for value in self._probes if value > low), default=math.inf)
         return largest(size, bytes_at, budget, GRAIN, looks, low, high)
