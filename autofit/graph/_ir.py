@@ -171,6 +171,11 @@ class Node:
             changes["bodies"] = (body,)
         return dataclasses.replace(self, **changes)
 
+    @property
+    def is_blank(self) -> bool:
+        """Whether it makes an array of one number, such as a loop starts from."""
+        return self.op == "broadcast_in_dim" and self.inputs[0].is_literal
+
     def map_bodies(self, rewrite: Callable[[Graph], Graph]) -> Node:
         """This node with each body rewritten, or itself if that changes none."""
         bodies = tuple(map(rewrite, self.bodies))

@@ -58,7 +58,7 @@ def module_path(node: Node) -> str:
 
 def is_tiled(node: Node) -> bool:
     """Whether `node` is a loop over tiles, which is as lean as the plan asked."""
-    return bool(node.bodies) and str(node.source.name_stack).endswith(TILES_SCOPE)
+    return bool(node.bodies) and module_path(node).endswith(TILES_SCOPE)
 
 
 def is_fallback(node: Node) -> bool:

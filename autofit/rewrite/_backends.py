@@ -3,6 +3,7 @@
 from autofit.graph import Graph, Node
 from autofit.rewrite._convolutions import channels_last
 from autofit.rewrite._in_place import in_place
+from autofit.rewrite.tiles import with_blanks_late
 from autofit.targets import Backend
 
 
@@ -10,6 +11,8 @@ def worked_around(graph: Graph, backend: Backend) -> Graph:
     graph = in_place(graph)
     if not backend.has_mixed_dots:
         graph = graph.expanded(_with_wide_operands)
+    if backend.fills_early:
+        graph = with_blanks_late(graph)
     return channels_last(graph) if backend.needs_channels_last else graph
 
 

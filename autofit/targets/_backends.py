@@ -19,6 +19,7 @@ class Backend(NamedTuple):
       remat_pass: The name of XLA's own rematerialization pass, if it can be turned off.
       has_mixed_dots: Every dot can take 16-bit operands and give float32.
       has_mixed_convolutions: So can a convolution, without its operands being cast up and stored.
+      fills_early: It makes the blanks that loops start from long before them, and shares equal ones.
       needs_channels_last: Inside a loop, only a channels-last convolution gets a fast kernel.
     """
 
@@ -30,6 +31,7 @@ class Backend(NamedTuple):
     remat_pass: str | None = None
     has_mixed_dots: bool = True
     has_mixed_convolutions: bool = True
+    fills_early: bool = False
     needs_channels_last: bool = False
 
 
@@ -56,6 +58,7 @@ BACKENDS = {
         only_store_on_host=_NO_HOST_COMPUTE,
         remat_pass="rematerialization",
         has_mixed_convolutions=False,
+        fills_early=True,
     ),
     "tpu": Backend(only_store_on_host=_NO_HOST_COMPUTE),
 }

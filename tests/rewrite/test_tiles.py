@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 
 import autofit
 from autofit import Plan, cost, graph
-from autofit.rewrite import rewrite
+from autofit.rewrite import for_backend, rewrite
 
 KINDS = ("attention", "hidden layers", "loss", "other wide values")
 
@@ -65,6 +65,24 @@ STEPS = {
 def test_nothing_wide_is_stored(name):
     before, after = checked(*STEPS[name](), tiles(16))
     assert widest(after) <= widest(before) / 4
+
+
+def test_on_a_gpu_each_loop_s_blank_waits_for_its_operands():
+    def loss_fn(weights, h):
+        for w in weights:
+            h += jnp.tanh(h @ w) @ w.T
+        return jnp.mean(h**2)
+
+    args, plan = (list(normal(3, 32, 128) / 8), normal(8192, 32)), tiles(4, remat="blocks")
+    before = graph.trace(jax.grad(loss_fn, (0, 1)), *args)
+    after = for_backend(rewrite(before, plan), plan, "gpu")
+    makers, loops = after.producers(), list(filter(graph.is_tiled, after.nodes))
+    blanks = [
+        makers[v] for loop in loops[1:] for v in loop.scan_inputs(loop.inputs)[1] if v.shape == (8192, 32)
+    ]
+    assert len(blanks) >= 5 and {makers[blank.inputs[0]].op for blank in blanks} == {graph.BARRIER}
+    assert {blank.op for blank in blanks} == {"broadcast_in_dim"}
+    assert_same(run(before, *args), run(after, *args))
 
 
 def test_a_share_of_memory_tiles_what_it_must_unless_the_plan_names_tiles():

@@ -34,12 +34,19 @@ def with_reruns(forward: ForwardPass, reruns: Iterable[tuple[int, Sequence[Node]
     latest: dict[Var, Var] = {}
     recent = [v for node in graph.nodes[forward.blocks[-1].start : turn] for v in node.outputs]
     recent = [v for v in recent if forward.first_late_use.get(v) == turn]
+    # The blank that a loop fills is made after any rerun which that loop waits for.
+    blanks = {
+        n.outputs[0]: n for n in graph.nodes[turn:] if n.is_blank and last_use.get(n.outputs[0], end) < end
+    }
     for i, node in enumerate(graph.nodes[turn:], turn):
         if i in due:
             for repeated in due[i]:
                 recent = [v for v in recent if is_anchor(v, i)]
                 nodes += _rerun(with_ties_afresh(graph, repeated), recent, free, latest)
             recent = [v for v in recent if v in latest and last_use[v] < end]
+        if not blanks.keys().isdisjoint(node.outputs):
+            continue
+        nodes += [blanks.pop(v) for v in dict.fromkeys(node.inputs) if v in blanks]
         nodes += [new.rewired(latest) for new in (tied[node].afresh() if node in tied else [node])]
         if node.op != OVERWRITE:  # Behind a barrier, its result would lose its place in the stack.
             recent += node.outputs

@@ -12,6 +12,7 @@ The backward pass gets a loop of its own, as in FlashAttention. `_find.py` says 
 `_jacobians.py` finds per-example gradients, whose products need tiles on both sides: see `_pairs.py`.
 """
 
+from autofit.rewrite.tiles._blanks import with_blanks_late
 from autofit.rewrite.tiles._find import ATTENTION, HIDDEN, KINDS, OTHER, PER_EXAMPLE
 from autofit.rewrite.tiles._sizes import Sizes, counts_for, rooms_for_counts
 from autofit.rewrite.tiles._step import tiled, tilings, wide_values
