@@ -53,6 +53,7 @@ from autofit._compat._debugging import (
     consuming_keys,
     raising_as_equinox,
 )
+from autofit._compat._dispatcher import NOT_RUN, DirectCall, dispatcher, is_dispatched
 from autofit._compat._jaxprs import (
     bind,
     has_side_effects,

@@ -46,6 +46,7 @@ class Step:
 
     Attributes:
       bare: For a bare step that is to be called more than once, what stands in for its Python code.
+      reads_calls_as_jit: Every leaf of a call is traced, Python's numbers too.
       is_initialiser: It is called once, and each of its results gets memory of its own, to be donated later.
     """
 
@@ -61,6 +62,7 @@ class Step:
         self.donated = self._donated(donate)
         # `jax.jit` traces Python scalars. Equinox does not, and a bare step sees them as they are.
         self._scalars = () if self.is_bare or compat.is_filter_jit(self.fn) else (bool, *NUMBERS)
+        self.reads_calls_as_jit = bool(self._scalars) and not (self._static_positions or self._static_names)
         self._lock = threading.Lock()
         self._bridge: compat.NnxBridge | compat.PmapBridge | None = None
         self.bare: BareFunction | None = None

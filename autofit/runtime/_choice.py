@@ -20,6 +20,10 @@ from autofit.runtime._debugging import not_debugging
 from autofit.runtime._moves import Mover
 from autofit.runtime._transformed import transformable
 
+# A GPU reports a failed allocation on the results, so only a call that is waited for can be retried or
+# explained. The second call is the first to meet the previous one's results. Later ones run ahead as usual.
+_WATCHED_CALLS = 2
+
 
 @dataclasses.dataclass(frozen=True)
 class Request:
@@ -75,6 +79,15 @@ class Choice:
     @property
     def target(self) -> targets.Target:
         return self.targeted.target
+
+    @property
+    def is_watched(self) -> bool:
+        return self.finished_calls < _WATCHED_CALLS
+
+    @property
+    def promise(self) -> Report | None:
+        """Only a plan that was measured for this very device has a promise to keep."""
+        return self.report if self.target.attached else None
 
     def check(self) -> None:
         """Raises whatever the rewrite would."""

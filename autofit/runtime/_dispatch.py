@@ -87,11 +87,13 @@ class Dispatcher:
         self._origins = Origins()
         self._reported: set[str] = set()
 
-    def to_run(self, call: Call, is_nested: bool) -> Bound:
+    def known(self, call: Call, is_nested: bool) -> Bound | None:
         is_current = self._traces_epoch is compat.traces_epoch()
         seen = self._find(self._signature(call, is_nested)) if is_current else None
-        bound = seen.by_numbers.get(call.numbers) if seen else None
-        if bound is None:
+        return seen.by_numbers.get(call.numbers) if seen else None
+
+    def to_run(self, call: Call, is_nested: bool) -> Bound:
+        if (bound := self.known(call, is_nested)) is None:
             bound = self._bind(call, self._source.choose, lambda variant: True, is_nested=is_nested)
         if bound.numpy and bound.numpy.watched:
             bound.numpy.check(call)

@@ -33,7 +33,7 @@ class Mover:
         self._has_warned = False
 
     def __call__(self, arrays: Sequence[Any]) -> Sequence[Any]:
-        if not (astray := self._astray(arrays)):
+        if not (astray := self.astray(arrays)):
             return arrays
         moved = list(arrays)
         self._warn_if_repeated(arrays, astray)
@@ -47,7 +47,7 @@ class Mover:
                 arrays[i].delete()
         return moved
 
-    def _astray(self, arrays: Sequence[Any]) -> list[int]:
+    def astray(self, arrays: Sequence[Any]) -> list[int]:
         """The positions of the arrays that are not in place. The executable itself places a Python number."""
         return [
             i

@@ -25,13 +25,11 @@ from autofit.runtime._out_of_memory import (
     is_out_of_memory,
     may_retry,
 )
+from autofit.runtime._shortcut import Shortcut
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# A GPU reports a failed allocation on the results, so only a call that is waited for can be retried or
-# explained. The second call is the first to meet the previous one's results. Later ones run ahead as usual.
-_WATCHED_CALLS = 2
 # Each retry costs a tuning, and after three the fault is unlikely to be this step's.
 _RETRIES = 3
 _PGLE_PLATFORMS = ("gpu",)
@@ -65,6 +63,7 @@ class Wrapper(Generic[P, R]):
         self._raises_as_equinox = self._step.is_bare or compat.is_filter_jit(self._step.fn)
         self._say_once = functools.partial(_say_once, set())  # No cycle delays freeing executables.
         self._dispatcher = Dispatcher(self._step, source, self._say_once)
+        self._shortcut = Shortcut(self._step, self._dispatcher)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if compat.is_jit_disabled():
@@ -130,6 +129,7 @@ class Wrapper(Generic[P, R]):
         compat.clear_traces(self._step.fn)
         compat.clear_traces(self._step.pure)
         self._dispatcher.clear()
+        self._shortcut.close()
 
     def _inspect(
         self, args: Sequence[Any], kwargs: dict[str, Any], bind: Callable[[Call], Bound]
@@ -141,10 +141,9 @@ class Wrapper(Generic[P, R]):
         return self._step.enter(args, kwargs, handler, runs=False)
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = self._step.flatten(args, kwargs)
         if compat.is_eager():
-            return self._run_compiled(call)
-        bound = self._dispatcher.to_run(call, is_nested=True)
+            return self._run_eagerly(args, kwargs)
+        bound = self._dispatcher.to_run(call := self._step.flatten(args, kwargs), is_nested=True)
         self._say_once(
             f"{self._step.name} is called inside jax.jit or another transformation. From there autofit "
             "cannot see donation, shardings or the rest of the program, nor move arguments or set compiler "
@@ -152,15 +151,22 @@ class Wrapper(Generic[P, R]):
         )
         return bound.results(bound.variant.choice.transformable(*call.arrays, *bound.extra))
 
+    def _run_eagerly(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        try:
+            if (results := self._shortcut(args, kwargs)) is not compat.NOT_RUN:
+                return results
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            call = self._step.flatten(args, kwargs)
+            if not self._tighten(call, (), self._dispatcher.to_run(call, is_nested=False), error, _RETRIES):
+                raise
+        return self._run_compiled(self._step.flatten(args, kwargs))
+
     def _run_compiled(self, call: Call, retries: int = _RETRIES) -> Any:
         bound = self._dispatcher.to_run(call, is_nested=False)
         choice = bound.variant.choice
-        is_early = choice.finished_calls < _WATCHED_CALLS
-        # Only a plan that was measured for this very device has a promise to keep.
-        promise = choice.report if choice.target.attached else None
-        if is_early:
+        if is_early := choice.is_watched:
             self._prepare(choice)
-        if is_watched := is_early and promise is not None:
+        if waits := is_early and choice.promise is not None:
             # An error in the arguments is an earlier computation's, and no plan would mend it.
             jax.block_until_ready([x for x in call.arrays if compat.is_concrete(x)])
         outputs: Sequence[Any] = ()
@@ -168,11 +174,10 @@ class Wrapper(Generic[P, R]):
             has_error_if = self._raises_as_equinox and choice.has_error_if
             run = with_checks(choice.compile(), choice.runner, bound.variant.template.closed, has_error_if)
             outputs = run(*call.arrays, *bound.extra)
-            if is_watched:
+            if waits:
                 jax.block_until_ready(outputs)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if promise is not None and is_out_of_memory(error):
-                self._tighten(call, outputs, bound, promise, error, retries)
+            if self._tighten(call, outputs, bound, error, retries):
                 outputs = ()  # A retry needs their room.
                 retries -= 1
             # The executable checks layouts before it runs, so the usual call need not read them.
@@ -180,14 +185,18 @@ class Wrapper(Generic[P, R]):
                 raise
         else:
             choice.finished_calls += is_early
+            self._shortcut.open(call, bound)
             return bound.results(outputs)
         return self._run_compiled(call, retries)
 
     def _tighten(
-        self, call: Call, outputs: Sequence[Any], bound: Bound, report: Report, error: Exception, retries: int
-    ) -> None:
-        """After the device ran out of memory: takes a smaller plan, or explains the failure."""
-        captured = bound.variant.choice.captured
+        self, call: Call, outputs: Sequence[Any], bound: Bound, error: Exception, retries: int
+    ) -> bool:
+        """Whether the device ran out of memory. If so, it takes a smaller plan, or explains the failure."""
+        captured, report = bound.variant.choice.captured, bound.variant.choice.promise
+        if report is None or not is_out_of_memory(error):
+            return False
+        self._shortcut.close()
         if is_out_of_host_memory(error):
             raise explain_host_failure(captured, report) from error
         failure = explain_failure(captured, [*call.arrays, *outputs], report)
@@ -198,6 +207,7 @@ class Wrapper(Generic[P, R]):
         ):
             raise failure from error
         say(f"{failure}\nRetrying with a tighter plan.")
+        return True
 
     def _prepare(self, choice: Choice) -> None:
         """Compiles `choice`, and says how running it differs from running the step."""

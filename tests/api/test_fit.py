@@ -17,6 +17,7 @@ from steps import TIGHT, batch, compiles_of, finish, sgd, start_python, weights
 
 import autofit
 from autofit import DoesNotFitError, Plan
+from autofit import _compat as compat
 
 MIB = 2**20
 
@@ -154,20 +155,24 @@ class Poisoned:
 @pytest.fixture
 def fail_calls(monkeypatch):
     """Makes the next calls of any executable fail: on their results, or else before they run."""
-    call = jax.stages.Compiled.__call__
+    failures, dispatcher = [], compat.dispatcher
 
-    def arrange(count, on_results=True, message="RESOURCE_EXHAUSTED: Out of memory allocating 1 bytes."):
-        failures = iter(range(count))
-
-        def failing(self, *args):
-            if next(failures, None) is None:
-                return call(self, *args)
+    def failing(call):
+        def run(*args):
+            if not failures:
+                return call(*args)
+            on_results, message = failures.pop()
             if on_results:
-                return [Poisoned(message) for _ in call(self, *args)]
+                return jax.tree.map(lambda _: Poisoned(message), call(*args))
             raise jax.errors.JaxRuntimeError(message)
 
-        monkeypatch.setattr(jax.stages.Compiled, "__call__", failing)
+        return run
 
+    def arrange(count, on_results=True, message="RESOURCE_EXHAUSTED: Out of memory allocating 1 bytes."):
+        failures.extend([(on_results, message)] * count)
+
+    monkeypatch.setattr(jax.stages.Compiled, "__call__", failing(jax.stages.Compiled.__call__))
+    monkeypatch.setattr(compat, "dispatcher", lambda *args: failing(dispatcher(*args)))
     return arrange
 
 
