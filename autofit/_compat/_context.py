@@ -21,7 +21,6 @@ eagerly = jax.core.eval_context
 _COMPILE_SETTINGS = [
     setting
     for name in (
-        "device_context",
         "optimization_level",
         "memory_fitting_level",
         "jax_pallas_auto_assign_collective_ids",
@@ -41,7 +40,7 @@ def has_named_axes() -> bool:
 
 def jit_context() -> Any:
     """The settings under which `jax.jit` keeps one executable."""
-    return _config.trace_context(), [setting.value for setting in _COMPILE_SETTINGS]
+    return _config.trace_context(), context_mesh(), [setting.value for setting in _COMPILE_SETTINGS]
 
 
 @functools.cache

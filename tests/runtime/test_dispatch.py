@@ -72,8 +72,9 @@ def test_settings_that_change_the_devices():
     for devices in (jax.devices()[:2], jax.devices()[2:]):
         with jax.set_mesh(jax.make_mesh((2,), ("data",), (AxisType.Auto,), devices=devices)):
             assert step(ONE).devices() == set(devices)
-        with jax.default_device(devices[1]):
-            assert step(ONE).devices() == {devices[1]}
+    for device in jax.devices()[1:3]:
+        with jax.default_device(device):
+            assert step(ONE).devices() == {device}
 
 
 def by_columns(x):
