@@ -46,6 +46,8 @@ def _look_up(step: Step, dispatcher: Dispatcher, /, *args: Any, **kwargs: Any) -
 
 def _direct(call: Call, bound: Bound) -> compat.DirectCall | None:
     choice, executable = bound.variant.choice, bound.variant.choice.executable
+    if len(call.arrays) < len(call.leaves):  # A constant here, such as an `IntEnum`, is any number to JAX.
+        return None
     if choice.is_watched or bound.extra or bound.results.statics or choice.captured.unchanged:
         return None
     if executable is None or not compat.is_dispatched(executable) or choice.mover.astray(call.arrays):

@@ -136,7 +136,9 @@ class Wrapper(Generic[P, R]):
     ) -> tuple[Call, Bound]:
         def handler(*args: Any, **kwargs: Any) -> tuple[Call, Bound]:
             call = self._step.flatten(args, kwargs)
-            return call, bind(call)
+            bound = bind(call)
+            self._shortcut.close()  # A measured choice may have taken the place of the one that it runs.
+            return call, bound
 
         return self._step.enter(args, kwargs, handler, runs=False)
 

@@ -1,5 +1,6 @@
 """Later calls go through the dispatcher of `jax.jit`, and behave as they did before it."""
 
+import enum
 import gc
 import weakref
 
@@ -14,6 +15,8 @@ from steps import SPLIT, assert_same_placement, sgd, weights
 import autofit
 from autofit import Plan
 from autofit.capture import Step
+from autofit.planner import Settings
+from autofit.runtime import Choice, PlanSource, Wrapper
 
 
 @pytest.fixture
@@ -49,6 +52,14 @@ def test_each_signature_keeps_its_own_executable(settle):
             assert_same_placement(want, got)
 
 
+def test_a_subclass_of_a_number_keeps_its_value(settle):
+    stages = enum.IntEnum("Stage", ["WARMUP", "DECAY"])
+    step, x = autofit.apply(jax.jit(lambda stage, x: stage * x), Plan()), jnp.arange(2.0)
+    settle(step, 0.5, x)
+    for stage in sorted(list(stages) * 4):
+        assert_same(int(stage) * x, step(stage, x))
+
+
 def test_a_rewritten_step_takes_it(settle):
     args = weights(), normal(4, 4, 8)
     assert_same(sgd(*args), settle(autofit.apply(jax.jit(sgd), SPLIT), *args))
@@ -64,6 +75,22 @@ def test_debugging_and_clearing_a_cache_still_apply(settle):
     rates[0] = 0.0
     jitted.clear_cache()
     assert_same(settle(step, jnp.full(2, 3.0)), jnp.zeros(2))
+
+
+def test_a_measured_plan_replaces_a_provisional_one(settle):
+    class Source(PlanSource):
+        def choose(self, request):
+            return Choice(request.on(Settings()), Plan(), is_provisional=True)
+
+        def measure(self, request):
+            return Choice(request.on(Settings()), Plan(bf16=True))
+
+    step, w = Wrapper(jax.jit(lambda w: w @ w), Source()), jnp.asarray(normal(128, 128))
+    exact = settle(step, w)
+    step.lower(w)
+    rounded = autofit.apply(jax.jit(lambda w: w @ w), Plan(bf16=True))(w)
+    assert (rounded != exact).any()
+    assert_same(rounded, settle(step, w))
 
 
 def test_it_keeps_no_executable_alive(settle):
