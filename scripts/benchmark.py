@@ -38,6 +38,7 @@ from bench import (
     vit_l16,
     volumes,
     waiting,
+    ways_in,
 )
 from bench.compiling import HandCache
 from bench.results import Results, markdown
@@ -68,6 +69,7 @@ SECTIONS = {
     "estimates": estimates.run,
     "search": search.run,
     "waiting": waiting.run,
+    "ways-in": ways_in.run,
 }
 # These compile for no absent device, or only for those that a flag names. The rest need the GPU compiler.
 _WITHOUT_CUDA = {

@@ -188,7 +188,7 @@ def _rewrites(tables: Tables) -> Iterator[Goal]:
 
     for measure, values, limit, basis in (
         ("Extra FLOPs for ViT-L/16, %", _column(tables, vit_l16.TABLE, "extra FLOPs, %"), 5, "counted"),
-        ("Call overhead against jax.jit", _column(tables, overhead.TABLE, "ratio"), 1.2, "run"),
+        ("Call overhead against jax.jit", _column(tables, overhead.TABLE, "ratio", leaves=1000), 1.1, "run"),
         ("Accumulation: memory against hand", accumulated("memory against hand"), 1.05, "compiled"),
         ("Accumulation: FLOPs against hand", accumulated("FLOPs against hand"), 1.02, "counted"),
         ("bf16: gradient error against hand: worst", _column(tables, bf16.ERROR, "ratio"), 1.25, "run"),

@@ -1,5 +1,6 @@
-"""What a call of a fitted step costs over `jax.jit`, on a step with many leaves and almost no work."""
+"""What a call of a fitted step costs over `jax.jit`, on a step with almost no work."""
 
+import functools
 from collections.abc import Iterator
 
 import jax
@@ -12,7 +13,7 @@ from bench.settings import Settings, run_here
 from bench.timing import best_seconds
 
 TABLE = "Call overhead"
-LEAVES = 1000
+LEAVES = (10, 100, 1000)
 
 
 def _step(state: dict[str, jax.Array], x: jax.Array) -> tuple[dict[str, jax.Array], jax.Array]:
@@ -20,12 +21,14 @@ def _step(state: dict[str, jax.Array], x: jax.Array) -> tuple[dict[str, jax.Arra
 
 
 def run(settings: Settings) -> Iterator[Row]:
-    if settings.hand_only:
-        return
+    return map(functools.partial(_row, settings), () if settings.hand_only else LEAVES)
+
+
+def _row(settings: Settings, leaves: int) -> Row:
     jitted = jax.jit(_step, donate_argnums=0)
     steps = {"jit": jitted, "fitted": autofit.fit_memory(budget="1GiB")(jitted)}
-    state = {f"leaf_{i}": jnp.zeros(4) for i in range(LEAVES)}
+    state = {f"leaf_{i}": jnp.zeros(4) for i in range(leaves)}
     with cold_plan_cache():
         seconds = best_seconds(steps, state, jnp.ones(4), rounds=2 * settings.rounds, calls=20)
-    figures = {f"{name} ms": 1e3 * value for name, value in seconds.items()}
-    yield Row(TABLE, {"leaves": LEAVES}, figures | {"ratio": seconds["fitted"] / seconds["jit"]}, run_here())
+    figures = {f"{name} µs": 1e6 * value for name, value in seconds.items()}
+    return Row(TABLE, {"leaves": leaves}, figures | {"ratio": seconds["fitted"] / seconds["jit"]}, run_here())

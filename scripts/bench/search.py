@@ -25,6 +25,7 @@ from bench.timing import sample_seconds, typical, without_drift
 from bench.workloads import LARGE, SMALL, Workload
 
 TABLE = "The search against a grid of forced plans"
+_RUN = "median over the grid, run"
 _SLACK, _AS_FAST = 1.02, 1.03
 DEVICES = 4
 _SHARDING = Settings(target=f"cpu:{DEVICES}", placement="allow-shard")
@@ -140,25 +141,28 @@ def figures(found: list[Trial]) -> dict[str, Any]:
     }
 
 
-def _run_over_the_grid(case: Case, found: list[Trial], rounds: int) -> float:
-    """The median over budgets of the choice's measured time, over the fastest of the grid's that fit."""
+def _run_over_the_grid(case: Case, found: list[Trial], rounds: int) -> list[float]:
+    """For each budget, the choice's measured time, over the fastest of the grid's that fit."""
     assert case.runs is not None
     plans = {probe.plan for trial in found for probe in (*trial.fitting, trial.chosen) if probe}
     steps = {plan: autofit.apply(case.step, plan, target="cpu:1") for plan in plans}
     samples = without_drift(sample_seconds(steps, *case.runs.arrays(case.batch_size), rounds))
     seconds = {plan: typical(times) for plan, times in samples.items()}
-    return statistics.median(
+    return [
         seconds[trial.chosen.plan] / min(seconds[probe.plan] for probe in trial.fitting)
         for trial in found
         if trial.chosen
-    )
+    ]
 
 
 def run(settings: bench.Settings) -> Iterator[Row]:
+    everywhere = []
     for name, make in CASES.items():
         case = make()
         found = trials(case, {})
         row, basis = figures(found), f"times estimated, bytes {bench.compiled_for(case.settings.target)}"
         if case.runs:
-            row["median over the grid, run"] = _run_over_the_grid(case, found, settings.rounds)
+            everywhere += (ratios := _run_over_the_grid(case, found, settings.rounds))
+            row[_RUN] = statistics.median(ratios)
         yield Row(TABLE, {"model": name}, row, basis)
+    yield Row(TABLE, {"model": "all that ran"}, {_RUN: statistics.median(everywhere)}, bench.run_here())

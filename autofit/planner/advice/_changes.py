@@ -115,7 +115,8 @@ class Changes:
         if size.multiple <= size.most and not self.judge.is_out_of_time():
             with contextlib.suppress(AutofitError):
                 value = largest(size, most_bytes, now.budget, _SIZE_GRAIN, [size.multiple])
-                yield at(value or size.multiple)
+                if size.multiple <= size.most:  # The search may have learnt that only multiples of it trace.
+                    yield at(value or size.multiple)
 
     def larger_budget(self, now: WhatIf) -> Iterator[WhatIf]:
         target, reserve = now.step.target, parse_reserve(now.step.settings.reserve)
