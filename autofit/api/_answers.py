@@ -17,19 +17,26 @@ from autofit.targets import Memory
 
 
 class Answers:
-    """For one `question`, which holds every setting, about the step that the search would `start` from."""
+    """For one `question`, which holds every setting, about the step that the search would `start` from.
 
-    def __init__(self, start: TargetedStep, question: tuple[Any, ...]) -> None:
+    An answer with a frontier serves whoever wants none too, but not the reverse.
+    """
+
+    def __init__(self, start: TargetedStep, question: tuple[Any, ...], has_frontier: bool) -> None:
+        self._has_frontier = has_frontier
         self._key = start.digest and ("answer", start.digest, question)
 
     def keep(self, report: Report, step: TargetedStep) -> None:
         """`step` is at the size that was found. A compile that gave no figure may give one next time."""
         if self._key and all(probe.memory.sized for probe in report.probes) and step.digest:
-            cache.store(self._key, {"step": step.digest, "report": report.to_dict()})
+            entry = {"step": step.digest, "report": report.to_dict(), "has_frontier": self._has_frontier}
+            cache.store(self._key, entry)
 
     def recall(self, step_at: Callable[[dict[str, Any]], TargetedStep]) -> tuple[Report, TargetedStep] | None:
         """The answer, if the step that `step_at` gives for its stored fields is still the one that fitted."""
         if not self._key or (entry := cache.load(self._key)) is None:
+            return None
+        if self._has_frontier and not entry["has_frontier"]:
             return None
         try:
             step = step_at(entry["report"])

@@ -52,6 +52,7 @@ class SearchJob:
     started: float
     progress: Progress
     on_answer: Callable[[Report], None] | None
+    has_frontier: bool
 
     def over_batches(self, batch_size: int | None, measure: bool) -> Report:
         """The fastest plan for `batch_size`, or with None the largest batch."""
@@ -83,14 +84,15 @@ class SearchJob:
             if self.on_answer:
                 self.on_answer(self._report(step_at(probe.batch_size), probe, prober))
 
-        run = BatchSearch(size, prober, self.max_slowdown or _BATCH_SLOWDOWN, timer, on_answer)
+        slowdown = self.max_slowdown or _BATCH_SLOWDOWN
+        run = BatchSearch(size, prober, slowdown, timer, on_answer, self.has_frontier)
         try:
             probe, rows = run.fastest() if batch_size else run.largest()
         except DoesNotFitError as error:
             step = step_at(first if batch_size else multiple)
             if batch_size:
                 raise self._refused(error, step, prober, None, self._sizes(batch_size, multiple)) from None
-            raise self._refused(error, step, prober, run.slowdown, self._sizes(multiple, multiple)) from None
+            raise self._refused(error, step, prober, slowdown, self._sizes(multiple, multiple)) from None
         limit = "" if batch_size else size.why_no_more(probe.batch_size or 0)
         return self._found(step_at(probe.batch_size), probe, prober, answers, rows, limit)
 
@@ -119,7 +121,8 @@ class SearchJob:
 
     def _answers(self, start: TargetedStep, *question: Any) -> Answers:
         multiple = self.config.settings.get("batch_multiple")
-        return Answers(start, (*question, self.settings.allowance(start.target), self.max_slowdown, multiple))
+        question += (self.settings.allowance(start.target), self.max_slowdown, multiple)
+        return Answers(start, question, self.has_frontier)
 
     def _recalled(self, report: Report, step: TargetedStep) -> Report:
         report = dataclasses.replace(report, planning_seconds=time.perf_counter() - self.started)

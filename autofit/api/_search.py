@@ -40,6 +40,7 @@ def search(
     config_args: Sequence[str] = (),
     _progress: Progress = say_what_compiles,
     _on_answer: Callable[[Report], None] | None = None,
+    _frontier: bool = True,
 ) -> Report:
     """Finds the fastest plan for a batch size, or the largest batch or other size that fits.
 
@@ -92,7 +93,7 @@ def search(
             )
         chosen = {key: value for key, value in settings_of(loaded, fixed).items() if key not in _SIZES}
         chosen |= given
-        job = SearchJob(loaded, Settings(**chosen), max_slowdown, start, _progress, _on_answer)
+        job = SearchJob(loaded, Settings(**chosen), max_slowdown, start, _progress, _on_answer, _frontier)
         report = job.over_batches(fixed, measure) if name is None else job.over_size(name, fixed)
         if path:
             if (arguments := arguments_to_keep()) is not None:

@@ -107,7 +107,9 @@ def _trial(flags: argparse.Namespace, config: Config, maybe_tuned: Sequence[Conf
     settings = _search_settings(flags)
     try:
         with progress() as (show, _):
-            report = api.search(config, **settings, independent_rows=flags.independent_rows, _progress=show)
+            report = api.search(
+                config, **settings, independent_rows=flags.independent_rows, _progress=show, _frontier=False
+            )
     except DoesNotFitError as error:
         message = f"{error}\n{_how_to_follow(flags)}"
         raise DoesNotFitError(message, error.least_bytes, error.budget_bytes, error.remedies) from None

@@ -57,7 +57,7 @@ def search(flags: argparse.Namespace) -> tuple[str, int]:
 def explain(flags: argparse.Namespace) -> tuple[str, int]:
     """Show where a step's memory goes, before and after its plan."""
     try:
-        return _plan(flags).explain(), 0
+        return _plan(flags, _frontier=bool(flags.html)).explain(), 0
     except DoesNotFitError as error:
         return f"{error.report.explain()}\n\n{error}", NOTHING_FITS
 

@@ -2,9 +2,12 @@
 
 import dataclasses
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from autofit._base.errors import DoesNotFitError
+from autofit.graph import kinds
 from autofit.planner._confirm import rivals, tune
 from autofit.planner._largest import Size
 from autofit.planner._maximize import Maximizer
@@ -55,6 +58,7 @@ class BatchSearch:
     slowdown: float
     timer: Timer | None
     on_answer: Callable[[Probe], None]
+    has_frontier: bool = True
 
     def fastest(self) -> tuple[Probe, list[Row]]:
         """The best plan at the batch size that the search starts from, and the frontier."""
@@ -68,6 +72,8 @@ class BatchSearch:
         ]
         best = max(range(len(rows)), key=lambda i: rows[i].examples_per_second)
         rows[best] = rows[best]._replace(label="chosen")
+        if not self.has_frontier:
+            return probes[best], rows
         self.on_answer(probes[best])
         ways = [] if self.batch.error_at(2 * size) else self._ways(every=False)
         return probes[best], [*filter(None, map(_Way.estimated, ways)), *rows]
@@ -91,6 +97,8 @@ class BatchSearch:
             contenders = sorted(merits, key=merits.__getitem__, reverse=True) or contenders
         found = dict(itertools.islice(self._compiled(contenders), _MEASURED if self.timer else 1))
         best, _ = max(found.values(), key=lambda pair: merit(pair[1]))
+        if not self.has_frontier:
+            return best, [row for _, row in found.values()]
         self.on_answer(best)
         return best, list(filter(None, (found[way][1] if way in found else way.estimated() for way in ways)))
 
@@ -116,6 +124,8 @@ class BatchSearch:
         roundings = [Plan().replace(**{t.settings[0]: True}) for t in TECHNIQUES if t.tolerance]
         for precision in (Plan(), *roundings):
             is_allowed = precision == step.base or (precision in roundings and step.allows(precision))
+            if not is_allowed and _operand_types(step, precision) == _operand_types(step, step.base):
+                continue  # Its rows would repeat the others, as for a model that is in 16 bits already.
             slowdowns = {"": None, "remat": self.slowdown}
             if every and precision == Plan() and self.slowdown > _LIGHT_SLOWDOWN:
                 slowdowns = {"": None, "light remat": _LIGHT_SLOWDOWN} | slowdowns
@@ -136,6 +146,11 @@ class BatchSearch:
             return row
         seconds = self.timer(row.plan, row.batch_size)
         return row._replace(examples_per_second=row.batch_size / seconds, measured=True)
+
+
+def _operand_types(step: TargetedStep, plan: Plan) -> Counter[Any]:
+    products = (node for node in step.costing.program(plan).graph.walk() if node.op in kinds.PRODUCTS)
+    return Counter(v.dtype for node in products for v in node.inputs)
 
 
 def _keeps_the_batch_whole(technique: Technique) -> bool:

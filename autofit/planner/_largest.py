@@ -133,13 +133,22 @@ def _crossing(size: Size, known: Mapping[int, float], budget: float, below: int,
     """The value between `below` and `above` at which a curve through the `known` bytes meets the budget."""
     if not known:
         return above / 2
-    if len(known) == 1:  # Take it that the arguments do not grow, and the rest does in proportion.
-        step = size.step_at(*known)
-        known = {0: min(step.floor_bytes(step.base), *known.values(), 0.9 * budget), **known}
+    if len(known) == 1:
+        known = _from_nothing(size, known, budget)
     nearest = sorted(known, key=lambda n: (n not in (below, above), abs(known[n] - budget)))[:3]
     curve = np.polynomial.Polynomial.fit(nearest, [known[n] - budget for n in nearest], len(nearest) - 1)
     curve = curve.trim(_NOISE_BYTES)
     roots = [root.real for root in map(complex, curve.roots()) if not root.imag]
-    return min(
-        (root for root in roots if below <= root <= above), default=above if curve(below) <= 0 else below
-    )
+    if inside := [root for root in roots if below <= root <= above]:
+        return min(inside)
+    if curve(below) <= 0:
+        return above
+    # Two sizes with unlike plans may take much the same bytes, which says little of the smaller ones.
+    is_open = not below and 0 not in known
+    return _crossing(size, _from_nothing(size, known, budget), budget, below, above) if is_open else below
+
+
+def _from_nothing(size: Size, known: Mapping[int, float], budget: float) -> dict[int, float]:
+    """With the bytes at size 0 too, if the arguments do not grow and all the rest does."""
+    step = size.step_at(min(known))
+    return {0: min(step.floor_bytes(step.base), *known.values(), 0.9 * budget), **known}

@@ -41,7 +41,9 @@ class Refusal(DoesNotFitError):
         sizes = f" at {sizes_in_words(step.batch_size, step.maximized)}" if step.batch_size else ""
         lines = [f"{step.captured.name} does not fit in {format_bytes(budget)} on {step.target}{sizes}."]
         if least:
-            lines.append(f"The least memory reached is {format_bytes(needed)} (compiled), with {plan!r}.")
+            lines.append(
+                f"The least memory reached is {format_bytes(needed)} (compiled), with {plan.describe()}."
+            )
         elif self.is_floor:
             why = "and no plan may move those" if plan == step.base else f"even with {plan.describe()}"
             lines.append(

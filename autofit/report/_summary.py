@@ -1,7 +1,6 @@
 """From the planner's findings to a `Report`."""
 
 import functools
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,6 @@ from autofit import _compat as compat
 from autofit import targets
 from autofit.capture import Arrangement
 from autofit.cost import flops
-from autofit.graph import kinds
 from autofit.planner import Probe, Prober, Row, TargetedStep, explain, spare_speed
 from autofit.report._report import Report
 from autofit.rewrite import Plan, Stage, in_use
@@ -69,7 +67,7 @@ def summarise(
         planning_seconds=seconds - prober.compile_seconds,
         compile_seconds=prober.compile_seconds,
         probes=tuple(prober.probes),
-        frontier=_worth_showing(frontier, step),
+        frontier=_without_repeats(frontier),
         usable_memory=allowance.explanation,
         notes=tuple(filter(None, notes)),
         _explain=functools.cache(lambda: explain(step, plan, compiled)),
@@ -77,25 +75,12 @@ def summarise(
     )
 
 
-def _worth_showing(rows: Sequence[Row], step: TargetedStep) -> tuple[Row, ...]:
-    """Less the estimates that repeat another row, or that lower a precision which is already as low."""
-
-    @functools.cache
-    def operand_types(plan: Plan) -> Counter[Any]:
-        products = (node for node in step.costing.program(plan).graph.walk() if node.op in kinds.PRODUCTS)
-        return Counter(v.dtype for node in products for v in node.inputs)
-
-    def rounds_nothing(plan: Plan) -> bool:
-        rounding = [t for t in in_use(plan) if t.tolerance]
-        settings = {name: getattr(plan, name) for technique in rounding for name in technique.settings}
-        return bool(rounding) and operand_types(Plan().replace(**settings)) == operand_types(Plan())
-
-    # If the user asked for that precision, the chosen row has it, and those like it are the ones to compare.
-    is_asked = any(row.compiled and rounds_nothing(row.plan) for row in rows)
+def _without_repeats(rows: Sequence[Row]) -> tuple[Row, ...]:
+    """Less the estimates that repeat another row."""
     seen, kept = {(row.plan.describe(), row.batch_size) for row in rows if row.compiled}, []
     for row in rows:
         key = row.plan.describe(), row.batch_size
-        if row.compiled or (key not in seen and rounds_nothing(row.plan) == is_asked):
+        if row.compiled or key not in seen:
             kept.append(row)
         seen.add(key)
     return tuple(kept)

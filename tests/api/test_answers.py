@@ -91,3 +91,16 @@ def test_the_answer_is_shown_before_the_frontier_is_estimated(config, command, m
     monkeypatch.setattr(BatchSearch, "_ways", interrupt)
     code, _, err = command("search", config, "--batch-size", 8)
     assert code == 130 and "train_step at batch size 8 on cpu: untouched" in err
+
+
+def test_an_answer_with_a_frontier_serves_those_who_want_none_but_not_the_reverse(searches):
+    assert [row.label for row in search(_frontier=False).frontier] == ["chosen"]
+    assert len(search().frontier) > 1 and len(searches) == 2
+    search(_frontier=False)
+    assert len(searches) == 2
+
+
+def test_explain_estimates_no_frontier_that_it_would_not_show(config, command, tmp_path):
+    explain = "explain", config, "--batch-size", 8
+    assert "frontier" not in command(*explain)[2]
+    assert "frontier" in command(*explain, "--html", tmp_path / "page.html")[2]

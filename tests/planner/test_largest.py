@@ -26,6 +26,12 @@ def test_it_ends_near_the_largest_in_few_looks(curve, start, multiple):
     assert len(looks) <= (6 if curve in ("line", "square") else 18)
 
 
+def test_two_sizes_with_like_bytes_do_not_send_it_to_the_smallest():
+    looks, size = [], Size("n", 256, lambda n: STEP)
+    found = largest(size, lambda n: looks.append(n) or min(1.4 * n, 257 + n / 10), 256, 0.02, [256, 212])
+    assert found == 182 and min(looks) > 100
+
+
 def test_the_ends_of_the_range():
     size = Size("n", 8, lambda n: STEP)
     assert largest(size, lambda n: 101, 100.5, 0.02, [8]) == 0
