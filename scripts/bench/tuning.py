@@ -30,6 +30,7 @@ def search_largest(
             batch_size="max",
             precision=precision,
             max_slowdown=max_slowdown,
+            _frontier=False,
         )
 
 

@@ -137,6 +137,17 @@ def test_long_loops_nest_and_stay_rolled(length):
     assert len(list(after.walk())) < 400
 
 
+def test_a_loop_of_32_layers_gets_checkpoints_inside_checkpoints():
+    def loss_fn(gain, start, layers):
+        return jax.lax.scan(lambda u, w: (jnp.tanh(gain * u + w), None), start, layers)[0].mean()
+
+    def depth(graph):
+        return max((1 + depth(body) for node in graph.nodes for body in node.bodies), default=0)
+
+    _, after = rewritten(models.descent(loss_fn), (normal(4096), normal(4096, seed=1), normal(32)), "max")
+    assert depth(after) == 3
+
+
 @pytest.mark.parametrize(("reverse", "layerwise"), [(False, False), (True, False), (False, True)])
 def test_some_steps_of_a_loop_keep_more_than_the_others(reverse, layerwise):
     def step(weights, x):

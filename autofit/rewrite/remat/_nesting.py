@@ -32,7 +32,7 @@ Segmenting = Callable[[int], tuple[int, int]]
 # The gentlest nestings run one segment again, of these shares of the loop. The next cut it in equal parts,
 # where half a part more goes to the tail.
 _SINGLE_SEGMENTS, _EQUAL_PARTS = (1 / 4, 1 / 3), (2, 3, 3.5, 4, 4.5, 8)
-# One more level of checkpoints pays for each factor of this many steps, up to a limit on compile time.
+# One more level of checkpoints pays for about each factor of this many steps, up to a limit on compile time.
 _STEPS_PER_LEVEL, _MOST_LEVELS = 8, 3
 
 
@@ -43,7 +43,7 @@ def segmentings(longest: int) -> Iterator[list[Segmenting]]:
     for parts in _EQUAL_PARTS:
         if parts * parts <= longest:
             yield [lambda n, parts=parts: (int(n / parts), int(parts) - 1)]  # type: ignore[misc]
-    for levels in range(1, 1 + min(_MOST_LEVELS, int(math.log(max(longest, 1), _STEPS_PER_LEVEL)))):
+    for levels in range(1, 1 + min(_MOST_LEVELS, round(math.log(max(longest, 1), _STEPS_PER_LEVEL)))):
         yield [_root(level) for level in range(levels + 1, 1, -1)]
 
 
