@@ -5,6 +5,11 @@
 Every step is compiled whole. Program `n` and its plans depend on `n` alone, so `--seed n --count 1` repeats
 it. With `--record`, a run skips the programs that passed before, and tries the faulty ones again. The exit
 code is 1 on any fault, or if too many plans were refused, changed nothing, or needed an excuse.
+
+A mismatch is excused only if a few roundings of noise move the untouched step about as far, or if XLA gets
+the untouched step itself wrong. What each plan changed is read from its type-checked jaxpr, which may add up
+in no 16-bit type that the untouched step does not. A bf16 plan may be off by a tenth of an output's size, or
+half where a gradient jumps.
 """
 
 import argparse

@@ -6,6 +6,9 @@
 
 Each section is stopped within five minutes, and is printed and written to SECTION.json as it ends.
 The exit code is 1 if a check fails or a section does not finish.
+
+A real peak is the allocator's, and may exceed the compiled figure by 128 MiB. A gradient may differ by three
+times the untouched step's own error against `highest` precision, or by 5% in bf16.
 """
 
 import argparse

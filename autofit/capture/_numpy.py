@@ -5,6 +5,9 @@ JAX's: in 32 bits, and on a copy. They are the equations that read only NumPy ar
 that works in place is refused. The rest are run both ways on a call's own values, and refused if they differ.
 
 A trace does not tell `x.sum()` from `jnp.sum(x)`, so both count. Equations in control flow do not.
+
+That is done on the first call, and again when the arguments reach another power of two. Integers must agree,
+and floats to 1e-4 of the largest.
 """
 
 import dis

@@ -9,6 +9,9 @@ number is then only constants in the jaxpr:
 
 Those that are seen to differ are hoisted, giving `mul w c`. A later trace that differs in no other way runs
 that executable on its own `c`. Constants that have never changed stay in sight of the compiler.
+
+Each value still gets its own executable if a `shard_map`, a kernel or a callback closes over it, or inside
+another transformation. The result of `.lower` is for the numbers that it was given.
 """
 
 import dataclasses

@@ -2,6 +2,11 @@
 
 An executable gives each result a buffer of its own, so it would hold those twice. They are left out of it,
 and the caller gets the argument's array, as from a Python function.
+
+One is still copied if the step returns it twice, or beside its new value, as in `return new, old`. So is one
+array that is given twice, one that becomes part of a donated state, and one whose result has another sharding
+or layout. `step.trace`, `jax.export` and `serialize_executable` make every result, since their programs must
+stand alone. Those copies come on top of the budget, unless the argument is donated.
 """
 
 import re

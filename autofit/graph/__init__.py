@@ -1,4 +1,9 @@
-"""A step as a graph: tracing it, following data through it, and running it. Internal."""
+"""A step as a graph: tracing it, following data through it, and running it. Internal.
+
+Values, nodes and graphs never change, so rewrites share them and each analysis is kept with its graph. A rule
+in `regions/` says how a loop's or a branch's outer values meet its inner ones. `_flow.py` follows data across
+those links to a fixpoint, so an analysis speaks only of plain primitives.
+"""
 
 from autofit.graph import axes, kinds, regions
 from autofit.graph._choices import choices

@@ -21,8 +21,8 @@ _STYLE = """
 .autofit .scroll { overflow-x: auto; }
 .autofit table { border-collapse: collapse; font-size: 13.5px; font-variant-numeric: tabular-nums; }
 .autofit th, .autofit td { padding: 4px 16px 4px 0; text-align: left; border-bottom: 1px solid #8884; }
-.autofit td { white-space: pre; }
-.autofit .figure { text-align: right; }
+.autofit td { white-space: pre-wrap; }
+.autofit .figure { text-align: right; white-space: pre; }
 .autofit svg { width: 100%; height: auto; font-size: 13px; fill: currentColor; }
 """
 

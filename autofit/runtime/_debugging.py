@@ -1,4 +1,9 @@
-"""JAX's debugging modes and Equinox's runtime errors, as they work on the untouched step."""
+"""JAX's debugging modes and Equinox's runtime errors, as they work on the untouched step.
+
+Under `jax.debug_nans` a step donates copies, which take memory beyond its plan's. Inside another
+transformation, `jax.debug_key_reuse` does not catch a later use of a key that the step was given. A step with
+an `eqx.error_if` waits for its results on every call, as under Equinox.
+"""
 
 import contextlib
 import functools

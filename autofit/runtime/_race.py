@@ -2,6 +2,9 @@
 
 Only executables are called, on flat scratch arguments, so nothing is written back to the caller's objects.
 Every process of a job takes each decision from what all of them found, and so makes the same calls.
+
+Nothing is timed if the step has an effect, if its copies do not fit, or inside another transformation. Given
+only types, plans are timed on zeros, unless there is a `while` loop, which might not end on those.
 """
 
 import contextlib

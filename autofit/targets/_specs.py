@@ -2,6 +2,11 @@
 
 Every figure is per JAX device. A TPU v3 or 7x chip is two devices; the two cores of a v4 or v5p
 chip act as one. Rates are peak figures for dense matrix products, of which `cost/` takes a share.
+
+A card's memory is the total that CUDA reports, a little under the figure in `nvidia-smi`, and varies by a
+percent or so between drivers. It comes from XLA's own device descriptions for the V100, RTX A6000, A100 SXM,
+H100 SXM and PCIe, B200 and GB200, and from public logs for the others. The GH200 and GB200 count none of the
+Grace CPU's. A TPU's is the limit that libtpu reports. CUDA's `deviceQuery` prints all that a new card needs.
 """
 
 import re

@@ -42,10 +42,17 @@ def test_the_first_command_and_a_training_run_with_its_result(command, tmp_path,
     assert float(losses[-1]) < float(losses[0])
 
 
-def test_every_link_in_the_manual_leads_to_a_file():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\(([^):#]+)[)#]", page.read_text())]
-    assert links and [(page, link) for page, link in links if not (page.parent / link).exists()] == []
+def test_every_link_in_the_manual_leads_to_a_file_and_a_heading():
+    def exists(page, name, anchor):
+        path = page.parent / name if name else page
+        titles = re.findall(r"(?m)^#+ (.*)", path.read_text()) if anchor and path.exists() else []
+        anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+        return anchor in anchors if anchor else path.exists()
+
+    pages = [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]
+    pattern = re.compile(r"\]\(([^):#]*)#?([^):]*)\)")
+    links = [(page, *link) for page in pages for link in pattern.findall(page.read_text())]
+    assert links and [link for link in links if not exists(*link)] == []
 
 
 @pytest.mark.slow

@@ -2,6 +2,8 @@
 
 Each device needs whole key heads. Where the devices do not divide those, each is repeated, and its group of
 query heads is shared out among the copies. A group that does not divide is padded with copies of its last.
+
+Each copy's gradient is rounded to 16 bits before they are added.
 """
 
 import dataclasses

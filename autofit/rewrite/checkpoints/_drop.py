@@ -14,6 +14,8 @@ backward loop reads it. A value that a policy sent to the host and back is the v
 No node is moved or added, and every reader of a rerun gets the first run. Where that is out of reach, a pick
 or a comparison may fall otherwise the second time, so what follows from it is still computed again. So is
 what follows from an effect, a callback, a `cond` or a `while`: those run as often as before.
+
+A checkpoint inside a differentiated `cond` is not undone.
 """
 
 from __future__ import annotations

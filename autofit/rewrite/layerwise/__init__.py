@@ -8,6 +8,9 @@ Only what the graph proves to be independent between layers moves in, so clippin
 skipping a step that overflowed, is left as it is. Unrolled layers need no rewrite: XLA orders them so itself.
 
 An embedding or a head has no loop to move into. `_tables.py` gives it one, over tiles of its rows.
+
+Products, factorisations and loops within a layer move too, and so does a norm that is only reported. A trust
+ratio over the whole stack does not. The layers must be the stack's first dimension, and the `xs` of a `scan`.
 """
 
 from autofit.rewrite.layerwise._copies import with_copies_by_layer, with_copies_sunk

@@ -3,6 +3,16 @@
 A table's gradient is a scatter or a product of narrow values, so any tile of it can be made from those. Each
 pass over the table does so: one for the update, and one before it for each total that the update needs, such
 as a global norm. Every row is updated, so momentum and weight decay move the rows that no index names too.
+
+A gradient is still held whole if:
+
+- The step returns it, or its update mixes rows, as Muon's does, or takes a total inside a `cond`.
+- The step rounds the new table to 16 bits behind an `optimization_barrier`, as Kahan's sum may.
+- The rows are sharded, or the update lies under `pmap` or `vmap`, or in one `cond` with the gradient.
+- It is summed in a `while_loop`, or in a loop that would have to keep more than the table's size.
+- It comes from a slice or one scalar index, a custom kernel, or a tie.
+
+So are noise that is drawn for a table, and a 16-bit copy of a head whose logits are larger than it.
 """
 
 import functools
