@@ -82,6 +82,26 @@ def test_on_a_gpu_each_loop_s_blank_waits_for_its_operands():
     ]
     assert len(blanks) >= 5 and {makers[blank.inputs[0]].op for blank in blanks} == {graph.BARRIER}
     assert {blank.op for blank in blanks} == {"broadcast_in_dim"}
+    operands = [
+        [makers[v] for v in loop.inputs if v.shape == (8192, 32) and v in makers] for loop in loops[1:]
+    ]
+    assert max(map(len, operands)) >= 3
+    assert all(node in blanks or node.op == graph.BARRIER for each in operands for node in each)
+    assert_same(run(before, *args), run(after, *args))
+
+
+@pytest.mark.parametrize(("branches", "barriers"), [(3, 0), (6, 4)])
+def test_many_products_are_added_up_one_at_a_time(branches, barriers):
+    def loss_fn(h, narrow, up):
+        h = sum(jnp.tanh(h @ w).mean(1, keepdims=True) for w in narrow) * jnp.ones(32)
+        return jnp.mean((jnp.tanh(h @ up) @ up.T) ** 2)
+
+    args = normal(8192, 32), list(normal(branches, 32, 8) / 8), normal(32, 128) / 8
+    before = graph.trace(jax.grad(loss_fn, (0, 2)), *args)
+    after = rewrite(before, tiles(4))
+    makers = after.producers()
+    assert sum(n.op == graph.BARRIER and makers[n.inputs[0]].op == "add_any" for n in after.nodes) == barriers
+    assert any(map(graph.is_tiled, after.nodes))
     assert_same(run(before, *args), run(after, *args))
 
 

@@ -16,6 +16,7 @@ from autofit.rewrite.tiles import (
     rooms_for_counts,
     tiled,
     wide_values,
+    with_sums_in_turn,
 )
 
 # Skipping is given up only for this many of the smallest sizes, where the copies that bands hold can tell.
@@ -37,7 +38,9 @@ class Tiles(Technique):
 
     def apply(self, program: Program, plan: Plan) -> Program:
         sizes = Sizes.of_counts(wide_values(program.graph), plan.tiles, plan.skip_masked)
-        return program.with_graph(tiled(program.graph, sizes))
+        graph = tiled(program.graph, sizes)
+        is_tight = graph is not program.graph and HIDDEN in dict(plan.tiles)
+        return program.with_graph(with_sums_in_turn(graph) if is_tight else graph)
 
     def describe(self, plan: Plan) -> str:
         first, *others = (f"{_WORDS.get(kind, kind)} in {count}" for kind, count in plan.tiles)

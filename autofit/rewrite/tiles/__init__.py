@@ -27,3 +27,4 @@ from autofit.rewrite.tiles._blanks import with_blanks_late
 from autofit.rewrite.tiles._find import ATTENTION, HIDDEN, KINDS, OTHER, PER_EXAMPLE
 from autofit.rewrite.tiles._sizes import Sizes, counts_for, rooms_for_counts
 from autofit.rewrite.tiles._step import tiled, tilings, wide_values
+from autofit.rewrite.tiles._sums import with_sums_in_turn

@@ -2,7 +2,7 @@
 
 A blank depends on nothing, so XLA may make it at any time, and makes one for all loops of the same shape,
 which it then keeps and copies. Here each is a broadcast of a scalar that waits, behind a barrier, for the
-loop's last operand.
+loop's large operands. One of those would not do: the last to be made is often a mere constant.
 """
 
 from autofit import _compat as compat
@@ -13,7 +13,7 @@ from autofit.rewrite.tiles._find import SMALLEST, size
 def with_blanks_late(graph: Graph) -> Graph:
     if not any(node.bodies for node in graph.nodes):
         return graph
-    makers, order = graph.producers(), {v: i for i, node in enumerate(graph.nodes) for v in node.outputs}
+    makers = graph.producers()
 
     def is_large(v: Var) -> bool:
         return v in makers and size(v) >= SMALLEST and not v.on_host and not compat.is_ref(v.aval)
@@ -23,14 +23,14 @@ def with_blanks_late(graph: Graph) -> Graph:
             return [loop]
         large = list(filter(is_large, dict.fromkeys(loop.inputs)))
         blanks = [v for v in large if makers[v].is_blank and v in regions.rule(loop).carried(loop)]
-        last = max((v for v in large if not makers[v].is_blank), key=order.__getitem__, default=None)
-        if not blanks or last is None:
+        operands = [v for v in large if not makers[v].is_blank]
+        if not blanks or not operands:
             return [loop]
-        held = [last, *(makers[v].inputs[0] for v in blanks)]
+        held = [*operands, *(makers[v].inputs[0] for v in blanks)]
         barrier = loop.helper(BARRIER, held, [v.like() for v in held])
-        operand, *scalars = barrier.outputs
+        scalars = barrier.outputs[len(operands) :]
         fills = [makers[v].replace(inputs=[x], outputs=[v.like()]) for v, x in zip(blanks, scalars)]
-        names = {last: operand} | {v: fill.outputs[0] for v, fill in zip(blanks, fills)}
+        names = dict(zip(operands, barrier.outputs)) | {v: fill.outputs[0] for v, fill in zip(blanks, fills)}
         return [barrier, *fills, loop.rewired(names)]
 
     nodes = (node.map_bodies(with_blanks_late) for node in graph.nodes)
