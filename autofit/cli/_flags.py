@@ -135,7 +135,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--microbatches", type=int, metavar="N", help="check this plan, and not the tuned one")
     add("--remat", type=_number_or_text, metavar="SETTING", help="likewise")
     add("--bf16", action="store_true", help="likewise")
-    add("--budget", help="with no tuned config and no plan given, search within this first")
+    add("--budget", help="search within this first, and check that plan and not the tuned one")
     add("--target", help="likewise")
     add("--precision", metavar="P", help="likewise")
     add("--placement", metavar="P", help="likewise")

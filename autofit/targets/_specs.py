@@ -19,7 +19,10 @@ Platform = Literal["cpu", "gpu", "tpu"]
 
 
 class Rates(NamedTuple):
-    """FLOP/s for float32 inputs at JAX's default precision, FLOP/s for bfloat16, and bytes/s."""
+    """FLOP/s for float32 inputs at JAX's default precision, FLOP/s for bfloat16, and bytes/s.
+
+    That precision is TF32 from Ampere on, and bfloat16 on a TPU.
+    """
 
     flops: float
     bf16_flops: float

@@ -11,9 +11,6 @@ again with all keys. The bands share that loop, so it is compiled once.
 
 Bands hold copies of their operands and results. So where heads or examples are independent, the loop over
 those goes outside, and the copies are only as large as one of its tiles.
-
-Each band is compiled apart, so unrolled layers need 512 tokens for each layer to get four bands, and 128 to
-get two.
 """
 
 import dataclasses

@@ -3,6 +3,8 @@
 A blank depends on nothing, so XLA may make it at any time, and makes one for all loops of the same shape,
 which it then keeps and copies. Here each is a broadcast of a scalar that waits, behind a barrier, for the
 loop's large operands. One of those would not do: the last to be made is often a mere constant.
+
+A loop of tiles inside a `shard_map` of its own, as for a sharded batch, is left as it is.
 """
 
 from autofit import _compat as compat

@@ -23,7 +23,7 @@ def with_sums_in_turn(graph: Graph) -> Graph:
     products.update(node.outputs[0] for node in graph.nodes if node.op in kinds.PRODUCTS)
 
     def terms(node: Node) -> list[Var]:
-        return [v for v in node.inputs if v in products and len(readers[v]) == 1]
+        return [v for v in dict.fromkeys(node.inputs) if v in products and len(readers[v]) == 1]
 
     for node in sums:
         products[node.outputs[0]] = sum(products[v] for v in terms(node))
