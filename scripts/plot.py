@@ -38,7 +38,7 @@ def main() -> None:
     axes.set_xticks(lengths, [f"{length:,}" for length in lengths])
     axes.yaxis.set_major_formatter("{x:g}")
     axes.minorticks_off()
-    axes.margins(0.1, 0.12)
+    axes.margins(0.14, 0.12)
     axes.set(xlabel="tokens", ylabel="seconds a step (estimated)")
     axes.set_title("Llama 3 8B with LoRA, compiled for one H100", size=11)
     axes.legend(frameon=False)
