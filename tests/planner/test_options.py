@@ -67,11 +67,22 @@ def test_a_plan_that_missed_is_passed_over():
     assert other.working <= room and not other.is_like(options.missed[0])
 
 
-def test_the_leanest_plan_is_no_larger_than_with_no_keys_skipped():
+def causal_attention(shape):
     def loss(*qkv):
         return jax.nn.dot_product_attention(*map(jax.numpy.sin, qkv), is_causal=True).std()
 
-    costing = costing_of(jax.grad(loss, (0, 1, 2)), [jax.ShapeDtypeStruct((64, 1024, 4, 64), "float32")] * 3)
+    return costing_of(jax.grad(loss, (0, 1, 2)), [jax.ShapeDtypeStruct(shape, "float32")] * 3)
+
+
+def test_the_leanest_plan_is_no_larger_than_with_no_keys_skipped():
+    costing = causal_attention((1, 1024, 1, 64))  # With one head of one example, bands hold whole copies.
     lean = Options(costing, Plan(), WHOLE_BATCH).leanest()
     others = (costing.estimate(lean.plan.replace(skip_masked=skip)) for skip in (False, True))
     assert lean.plan.tiles and lean.working <= 1.02 * min(other.working for other in others)
+    assert not lean.plan.skip_masked
+
+
+def test_a_room_that_only_a_much_slower_plan_meets_is_met():
+    costing = causal_attention((64, 1024, 4, 64))
+    room = costing.estimate(Plan(tiles={"attention": 64})).working
+    assert Options(costing, Plan(), WHOLE_BATCH).fastest(lambda plan: room).working <= room
