@@ -32,7 +32,7 @@ from bench import device_jobs as jobs
 from bench import device_kernels
 from bench.device_jobs import Device, Rows
 from bench.isolation import JobError, isolated
-from bench.models import Decoder
+from bench.models import Decoder, UNet
 from bench.results import GIB, MIB
 from bench.workloads import Workload
 from rich.table import Column, Table
@@ -116,10 +116,10 @@ class Section:
             first, *_, last = row["losses"]
             self.checks[f"{name}: the loss falls"] = math.isfinite(last) and last < first
 
-    def force(self, plans: dict[str, Plan]) -> None:
+    def force(self, plans: dict[str, Plan], workload: Workload | None = None) -> None:
         # Nothing brings a TPU back up to the most that it has reserved, so there each plan gets a process.
         for group in [{name: plans[name]} for name in plans] if self.device.platform == "tpu" else [plans]:
-            self.run(jobs.forced, self.decoder(), group)
+            self.run(jobs.forced, workload or self.decoder(), group)
         for name in plans:
             row = self.rows[name]
             self.checks[f"{name}: runs"] = "failure" not in row
@@ -135,6 +135,12 @@ def techniques(section: Section) -> None:
         section.run(jobs.compile_only, section.decoder(), REWRITES, section.device.target)
     except JobError as error:  # Not every device can be named as a target.
         section.notes.append(f"Nothing was compiled without the card: {error}")
+
+
+def volumes(section: Section) -> None:
+    """The same for a U-Net on one image, cut into slabs."""
+    side, network = (64, UNet(1, 8)) if section.is_small else (1024, UNet(3, 64))
+    section.force({"slabs": Plan(slabs=4)}, Workload(network, (side, side, 3), (side, side), 1))
 
 
 def kernels(section: Section) -> None:
@@ -230,7 +236,8 @@ def measure(section: Section) -> None:
 
 # To add a section, write a function like those above, and list it here.
 SECTIONS = {
-    each.__name__: each for each in (techniques, kernels, placements, offload, margin, retry, measure)
+    each.__name__: each
+    for each in (techniques, volumes, kernels, placements, offload, margin, retry, measure)
 }
 
 

@@ -72,6 +72,7 @@ def run(script, monkeypatch, tmp_path):
         ("techniques", {"gradient_error": 0.01}, "tiles: the gradient is the untouched step's"),
         ("techniques", {"is_rewritten": False}, "layerwise: the step is rewritten"),
         ("techniques", {"failure": "ValueError"}, "bf16: runs"),
+        ("volumes", {"is_rewritten": False}, "slabs: the step is rewritten"),
         ("kernels", {"gradient_ratio": 2.1}, "cudnn: the gradient is about as near float32's as it was"),
         ("kernels", {"compile_only_bytes": 9 * GiB}, "cudnn: the real peak is as compiled with no card"),
         ("placements", {"real_bytes": 11 * GiB}, "state: the real peak is as compiled"),

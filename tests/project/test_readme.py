@@ -62,7 +62,7 @@ def test_the_device_check_runs_on_the_cpu_with_little_installed(tmp_path, monkey
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     script("verify_on_device.py", "--small", "--output", tmp_path / "results")
     records = {path.stem: json.loads(path.read_text()) for path in (tmp_path / "results").iterdir()}
-    assert len(records) == 7
+    assert len(records) == 8
     for name, record in records.items():
         is_left_out = name == "offload" and record["device"]["why_not_offload"]
         assert is_left_out or (record["checks"] and all(record["checks"].values()))
