@@ -1,5 +1,7 @@
 """Attention as people write it, and look-alikes. Each takes `[batch, length, heads, width]` arrays."""
 
+import functools
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -24,6 +26,7 @@ def operands(length=LENGTH, width=WIDTH):
     )
 
 
+@functools.cache  # So that tests share what it compiles to.
 def both_passes(attend):
     def step(arrays, ids):
         output, pull_back = jax.vjp(lambda *xs: attend(*xs, ids), *arrays[:3])

@@ -46,6 +46,7 @@ def test_the_same_question_gets_the_same_report_with_no_search(options, searches
     assert (warm.explain(), warm.in_shardings) == (cold.explain(), cold.in_shardings)
 
 
+@pytest.mark.slow
 def test_any_other_question_is_searched(searches):
     def masked(mask):
         return lambda w, x: sgd(w, x * mask)
@@ -100,6 +101,7 @@ def test_an_answer_with_a_frontier_serves_those_who_want_none_but_not_the_revers
     assert len(searches) == 2
 
 
+@pytest.mark.slow
 def test_explain_estimates_no_frontier_that_it_would_not_show(config, command, tmp_path):
     explain = "explain", config, "--batch-size", 8
     assert "frontier" not in command(*explain)[2]

@@ -28,6 +28,7 @@ def places(tree):
     return jax.tree.map(lambda x: x.sharding, tree)
 
 
+@pytest.mark.slow
 def test_state_for_the_host_may_be_larger_than_the_budget():
     key = jax.random.key(0)
     with pytest.raises(autofit.DoesNotFitError):

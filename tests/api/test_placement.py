@@ -127,6 +127,7 @@ def test_equinox():
     assert fitted.tune(*args).in_shardings[0].layers[0].weight == got[0].layers[0].weight.sharding
 
 
+@pytest.mark.slow
 def test_replicated_state_is_refused_with_an_offer_that_holds():
     mesh = Mesh(jax.devices(), ("rows",))
     whole, rows = NamedSharding(mesh, P()), NamedSharding(mesh, P("rows"))
@@ -139,6 +140,7 @@ def test_replicated_state_is_refused_with_an_offer_that_holds():
     assert got[0]["up"].sharding == NamedSharding(mesh, P(None, "rows"))
 
 
+@pytest.mark.slow
 def test_refusals_name_what_stands_in_the_way():
     with pytest.raises(autofit.DoesNotFitError, match=r"do not divide .*\['\w+'\] f32\[8,\d+,\d+\].*Pad"):
         fit(step, "1.5MiB").tune(*scanned_args(width=63, hidden=255))
@@ -168,6 +170,7 @@ train_step = jax.jit(training(scanned_loss), donate_argnums=(0, 1))
 """
 
 
+@pytest.mark.slow
 def test_the_largest_batch_its_tuned_config_and_its_check(tmp_path, command, compiles):
     (tmp_path / "config.py").write_text(CONFIG)
     report = autofit.search(tmp_path / "config.py", output=tmp_path / "config_tuned.py")

@@ -55,6 +55,7 @@ def test_a_tuned_config_of_format_1_opens(config):
     assert tuned["train_step"].tune(*tuned["example_args"](2048)).plan == Plan(microbatches=8)
 
 
+@pytest.mark.slow
 def test_a_tuned_step_retunes_when_its_model_has_grown(config, caplog):
     before = autofit.search(config, output=config.parent / "tuned.py")
     edit(config, "DEPTH = 6", "DEPTH = 16")
@@ -125,21 +126,20 @@ def test_a_config_builds_its_mesh_over_the_targets_devices(config):
 
 @pytest.mark.parametrize("target", ["h100", "tpu-v5e"])
 @pytest.mark.slow
-def test_the_small_config_on_an_absent_accelerator(target, tmp_path):
+def test_a_config_on_an_absent_accelerator(target, config, tmp_path):
     if not next(row for row in targets.catalog() if row.name == target).installed:
         required = os.environ.get("AUTOFIT_TEST_REQUIRES", "").split()
         assert target not in required, f"this run must have the compiler for {target}"
         pytest.skip(f"no compiler for {target} on this platform")
     output = tmp_path / "tuned.py"
-    done = in_a_process(
-        "search", CONFIGS / "small_transformer.py", "--target", target, "-o", output, "--json"
-    )
+    done = in_a_process("search", config, "--target", target, "-o", output, "--json")
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     assert result["target"] == target and result["peak_bytes"] <= result["budget_bytes"]
     assert runpy.run_path(str(output))["plan"] == Plan.from_dict(result["plan"]) != Plan()
 
 
+@pytest.mark.slow
 def test_a_giant_kernel_is_named_and_never_allocated(tmp_path):
     script = (
         "import sys, autofit.cli; code = autofit.cli.run(sys.argv[1:]); "

@@ -143,6 +143,7 @@ def test_every_remedy_fits_when_it_is_followed(make, settings, offered, monkeypa
     assert sum(n * unit for n, unit in sizes) == pytest.approx(error.least_bytes, abs=rounding)
 
 
+@pytest.mark.slow
 def test_flags_are_advised_to_the_command_and_work(config, command):
     config.write_text(config.read_text().replace("DEPTH = 6", "DEPTH = 3").replace("(16, 128)", "(16, 4096)"))
     flags = [config, "--target", "cpu:1", "--budget", "1.52MiB", "--batch-size", 2]
@@ -154,6 +155,7 @@ def test_flags_are_advised_to_the_command_and_work(config, command):
         assert command("search", *flags, *shlex.split(typed))[0] == 0, bullet
 
 
+@pytest.mark.slow
 def test_a_refused_check_gives_commands_that_work(config, command):
     config.write_text(config.read_text().replace("DEPTH = 6", "DEPTH = 3").replace("(16, 128)", "(16, 4096)"))
     config.write_text(config.read_text().replace("batch_size = 2048", "batch_size = 2"))
@@ -178,6 +180,7 @@ def test_a_floor_is_called_one_and_costs_no_compile(monkeypatch):
     assert not error.remedies and not re.search("larger device|target=", str(error))
 
 
+@pytest.mark.slow
 def test_a_larger_pool_and_a_missing_compiler_are_spelled_out(monkeypatch):
     def make():
         return training(mlp, 2**12, 30, 8)  # 11 GiB and a gradient, between this card's pool and its memory.
@@ -299,6 +302,7 @@ def test_an_advised_budget_holds_on_several_devices():
 
 
 @has_cuda
+@pytest.mark.slow
 def test_the_fewest_cards_and_the_smallest_that_fit_are_named():
     def make():
         return training(mlp, 2**14, 4, 8, donate_argnums=(0, 1))  # 12 GiB of state.

@@ -121,6 +121,7 @@ def test_state_over_the_budget_is_refused_without_compiling(monkeypatch):
         autofit.fit_memory(budget="1GiB")(lambda state: state["kernel"].sum()).tune({"kernel": huge})
 
 
+@pytest.mark.slow
 def test_the_largest_batch_is_found_where_memory_is_not_monotonic(config, monkeypatch):
     def jagged(size, lowered):
         return size * (1.3 if jax.tree.leaves(lowered.args_info)[-1].shape[0] % 3 else 1)

@@ -155,6 +155,7 @@ def test_bad_settings_are_named():
         autofit.fit_memory(kernels="cudnn")
 
 
+@pytest.mark.slow
 def test_mosaic_compiles_with_no_card(monkeypatch):
     needs("h100")
     pytest.importorskip("tokamax")
